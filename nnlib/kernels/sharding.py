@@ -1,0 +1,52 @@
+"""How kernels run on Explicit meshes and inside `jax.shard_map`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax.sharding import NamedSharding, PartitionSpec
+
+
+def spec_of(x: jax.Array) -> tuple[Any, ...]:
+    """The Explicit mesh axes that each axis of `x` is split over; None where it is whole."""
+    spec = tuple(jax.typeof(x).sharding.spec)
+    return spec + (None,) * (x.ndim - len(spec))
+
+
+def joined(*entries: Any) -> PartitionSpec:
+    """A spec of `entries` in which each mesh axis goes to the first entry that asks for it."""
+    taken: set[Any] = set()
+    spec = []
+    for entry in entries:
+        names = entry if isinstance(entry, tuple) else (entry,)
+        free = tuple(name for name in names if name is not None and name not in taken)
+        taken.update(free)
+        spec.append(free or None)
+    return PartitionSpec(*spec)
+
+
+def partitioned(fn: Callable[..., Any], out_specs: Any, *arrays: Any) -> Any:
+    """`fn(*arrays)`, with its results split as the pytree `out_specs` says on an Explicit mesh.
+
+    An Explicit mesh refuses any operation whose result's placement is ambiguous. Stating the placement once
+    and leaving the inside to XLA's partitioner lets one form serve data, tensor and fully sharded parallelism.
+    """
+    meshes = [jax.sharding.get_abstract_mesh()]
+    meshes += [jax.typeof(array).sharding.mesh for array in jax.tree.leaves(arrays)]
+    mesh = next((mesh for mesh in meshes if mesh.explicit_axes), None)
+    if mesh is None:
+        return fn(*arrays)
+    shardings = jax.tree.map(lambda spec: NamedSharding(mesh, spec), out_specs)
+    return jax.sharding.auto_axes(fn, axes=mesh.explicit_axes, out_sharding=shardings)(*arrays)
+
+
+def varying_axes(x: jax.Array) -> frozenset[Any]:
+    """The axes of an enclosing `jax.shard_map` along which `x` differs between devices."""
+    return jax.typeof(x).manual_axis_type.varying
+
+
+def vary_alike(*arrays: jax.Array) -> list[jax.Array]:
+    """Mark each array as varying wherever any of them does, as JAX's own operations do to their operands."""
+    everywhere = frozenset().union(*map(varying_axes, arrays))
+    missing = [tuple(sorted(everywhere - varying_axes(x))) for x in arrays]
+    return [jax.lax.pcast(x, axes, to="varying") if axes else x for x, axes in zip(arrays, missing, strict=True)]
