@@ -1,0 +1,79 @@
+"""nnlib, in the README's loop."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import optax
+
+import nnlib as nn
+from benchmarks import spec
+from benchmarks.sides.loop import ADAMW, Trainer, count, cross_entropy, threaded
+
+
+class Residual(nn.Module):
+    def __init__(self, body: Callable, shortcut: Callable | None) -> None:
+        self.body = body
+        self.shortcut = shortcut
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return self.body(x) + (x if self.shortcut is None else self.shortcut(x))
+
+
+class Positions(nn.Module):
+    def __init__(self, length: int, features: int) -> None:
+        self.table = nn.Param(jnp.zeros((length, features)))
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return x + self.table[None]
+
+
+def build(layer: spec.Layer, keys: nn.Keys) -> Callable:
+    match layer:
+        case list():
+            return nn.Sequential(*[build(part, keys) for part in layer])
+        case spec.Residual(body, shortcut):
+            return Residual(build(body, keys), shortcut and build(shortcut, keys))
+        case spec.Stacked(block, depth):
+            return nn.Stack([build(block, keys) for _ in range(depth)])
+        case spec.Linear(inputs, outputs):
+            return nn.Linear(inputs, outputs, key=keys)
+        case spec.Conv(inputs, outputs, size, stride, groups):
+            options = {"stride": stride, "padding": size // 2, "groups": groups, "use_bias": False}
+            return nn.Conv(inputs, outputs, (size, size), key=keys, **options)
+        case spec.MaxPool(size, stride, padding):
+            return nn.MaxPool((size, size), stride, padding)
+        case spec.GlobalMean():
+            return lambda x: x.mean((1, 2))
+        case spec.BatchNorm(features):
+            return nn.BatchNorm(features)
+        case spec.LayerNorm(features):
+            return nn.LayerNorm(features)
+        case spec.Dropout(rate):
+            return nn.Dropout(rate)
+        case spec.ReLU():
+            return jax.nn.relu
+        case spec.GELU():
+            return nn.GELU()
+        case spec.Embedding(vocabulary, features):
+            return nn.Embedding(vocabulary, features, key=keys)
+        case spec.Positions(length, features):
+            return Positions(length, features)
+        case spec.Attention(features, heads):
+            return nn.MultiHeadAttention(features, heads, key=keys, causal=True)
+        case spec.LSTM(inputs, hidden):
+            return nn.Sequential(nn.LSTM(inputs, hidden, key=keys), lambda result: result[0])
+    raise TypeError(f"no nnlib layer for {layer}")
+
+
+def loss_fn(model: nn.Sequential, x: jax.Array, y: jax.Array) -> jax.Array:
+    return cross_entropy(model(x), y)
+
+
+def readme_loop(workload: spec.Workload, tx: optax.GradientTransformation = ADAMW) -> Trainer:
+    @jax.jit(donate_argnums=0)
+    def step(opt: nn.Optimizer, x: jax.Array, y: jax.Array) -> tuple[nn.Optimizer, jax.Array]:
+        return opt.step(loss_fn, x, y)
+
+    model = build(workload.model, nn.Keys(0))
+    return threaded(step, nn.Optimizer(model, tx, rng=0), workload, count(nn.state(model, nn.Param)))
