@@ -40,6 +40,12 @@ def partitioned(fn: Callable[..., Any], out_specs: Any, *arrays: Any) -> Any:
     return jax.sharding.auto_axes(fn, axes=mesh.explicit_axes, out_sharding=shardings)(*arrays)
 
 
+def over_spatial_axes(fn: Callable[[jax.Array], jax.Array], x: jax.Array, rank: int) -> jax.Array:
+    """`fn(x)`, which resizes the `rank` axes before the last, with the other axes split as those of `x` are."""
+    spec = spec_of(x)
+    return partitioned(fn, joined(*spec[: -rank - 1], *[None] * rank, spec[-1]), x)
+
+
 def varying_axes(x: jax.Array) -> frozenset[Any]:
     """The axes of an enclosing `jax.shard_map` along which `x` differs between devices."""
     return jax.typeof(x).manual_axis_type.varying
