@@ -35,7 +35,7 @@ def train(
     beside: Mapping[str, Callable[[], jax.Array]],
 ) -> Row:
     """Time each side's step, in turns with those of `beside`, and check that it did the same job."""
-    trainers = {side: loop(workload) for side, loop in loops.items()}
+    trainers = sides.prepare(workload, loops)
     counts = {side: trainer.parameters for side, trainer in trainers.items()}
     if len(set(counts.values())) > 1:
         raise AssertionError(f"The sides train different numbers of parameters: {counts}")
@@ -66,7 +66,7 @@ def measure(options: argparse.Namespace) -> list[Table]:
         unit="GFLOP/s",
         higher_is_better=True,
     )
-    loops = sides.available(options.sides)
+    loops = sides.loops(options.sides)
     product, product_flops = matmul(options.matmul)
     for case, workload in selected(options):
         print(f"{case} ...", file=sys.stderr, flush=True)
@@ -113,7 +113,7 @@ def selection(description: str, names: list[str], side_names: list[str]) -> argp
 
 
 def main(argv: list[str] | None = None) -> None:
-    parser = selection(__doc__, list(workloads.WORKLOADS), list(sides.SIDES))
+    parser = selection(__doc__, list(workloads.WORKLOADS), list(sides.LOOPS))
     parser.add_argument("--seconds", type=float, default=0.4, help="timing for each side of each workload")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--matmul", type=int, default=2048, help="size of the reference matrix product")

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from statistics import geometric_mean
 from typing import NamedTuple
 
-from benchmarks.harness import Table, grid
+from benchmarks.harness import Table, grid, quantity
 
 
 class Target(NamedTuple):
@@ -40,17 +40,38 @@ TARGETS = [
         0.7,
         "transformer, large",
     ),
+    Target(
+        "Peak step memory, JAX peers' over nnlib's, transformer",
+        "Peak step memory",
+        "JAX peers",
+        2,
+        "transformer",
+    ),
+    Target("Peak step memory, JAX peers' over nnlib's, CNN", "Peak step memory", "JAX peers", 2, "cnn"),
+    Target("Eager call against NNX and Equinox", "Eager forward call", "JAX peers", 10),
+    Target("Split plus merge against NNX and Equinox", "Split plus merge", "JAX peers", 2),
+    Target("First step against NNX, list", "First step", "NNX, list", 1, "list"),
+    Target("First step against NNX's list, `Stack` and `fused_adamw`", "First step", "NNX, list", 3, "Stack"),
+    Target("Linear growth: speed per module at 10,000 against 100", "Growth", "100 modules", 0.5),
 ]
+IMPORT_SECONDS = 0.05
 
 
 def markdown(tables: Iterable[Table]) -> str:
     """One line for each target that the tables measure. Over several rows, the worst counts."""
     by_title = {table.title: table for table in tables}
-    lines = [["target", "at least", "measured", ""]]
+    verdicts = {True: "met", False: "**missed**"}
+    lines = [["", "target", "measured", ""]]
     for target in TARGETS:
-        ratios = by_title[target.title].ratios(target.heading) if target.title in by_title else {}
+        table = by_title.get(target.title)
+        ratios = table.ratios(target.heading) if table else {}
         if values := [ratio for case, ratio in ratios.items() if re.match(target.cases, case)]:
             value = target.summary(values)
-            verdict = "met" if value >= target.least else "**missed**"
-            lines.append([target.text, f"{target.least:g}x", f"{value:.2f}x", verdict])
+            lines.append(
+                [target.text, f"{target.least:g}x", f"{value:.2f}x", verdicts[value >= target.least]]
+            )
+    if table := by_title.get("Import"):
+        seconds = table.median("import", "nnlib")
+        times = [quantity(time, "seconds") for time in [IMPORT_SECONDS, seconds]]
+        lines.append(["Import time, at most", *times, verdicts[seconds < IMPORT_SECONDS]])
     return grid(lines) if len(lines) > 1 else ""

@@ -135,7 +135,7 @@ WORKLOADS: dict[str, tuple[Callable[..., Workload], tuple[int, ...], tuple[int, 
     "depthwise": (depthwise, (16, 32, 32, 2), (16, 64, 32, 4)),
     "transformer": (transformer, (8, 64, 128, 4, 2, 1024), (4, 256, 256, 4, 4, 4096)),
     "lstm": (lstm, (16, 32, 128, 96), (32, 64, 384, 96)),
-    "resnet": (resnet, (8, 64, 64), (8, 128, 64)),
+    "resnet": (resnet, (4, 64, 64), (8, 96, 64)),
     "stack": (stack, (16, 16, 32, 4), (32, 32, 64, 6)),
 }
 SIZES = ["small", "large"]

@@ -19,7 +19,13 @@ class Trainer(NamedTuple):
     """Takes one training step on the workload's batch and returns the loss."""
     parameters: int
     """How many numbers the optimiser trains."""
-    compiled: Callable[[], jax.stages.Compiled] | None = None
+    lower: Callable[[], jax.stages.Lowered] | None = None
+    """Lowers the step, on the JAX sides."""
+
+
+def initial_key() -> jax.Array:
+    """The key of a peer's initial weights, where their cost is not timed: it compiles in a third of the time."""
+    return jax.random.key(0, impl="rbg")
 
 
 def cross_entropy(logits: jax.Array, labels: jax.Array) -> jax.Array:
@@ -39,7 +45,7 @@ def threaded(step: Step, state: Any, workload: Workload, parameters: int) -> Tra
         state, loss = step(state, x, y)
         return loss
 
-    return Trainer(advance, parameters, lambda: step.lower(state, x, y).compile())
+    return Trainer(advance, parameters, lambda: step.lower(state, x, y))
 
 
 def flattened(step: Step, state: Any, workload: Workload, parameters: int) -> Trainer:

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from benchmarks import spec
-from benchmarks.sides.loop import ADAMW, Step, Trainer, count, cross_entropy, flattened, threaded
+from benchmarks.sides.loop import ADAMW, Step, Trainer, count, cross_entropy, flattened, initial_key, threaded
 
 
 class Residual(eqx.nn.StatefulLayer):
@@ -28,13 +28,10 @@ class Residual(eqx.nn.StatefulLayer):
 
 
 class PerToken(eqx.Module):
-    """A layer of vectors, mapped over the sequence if there is one."""
-
     layer: Callable
-    rank: int = eqx.field(static=True, default=1)
 
     def __call__(self, x: jax.Array, *, key: jax.Array | None) -> jax.Array:
-        return self.layer(x) if x.ndim == self.rank else jax.vmap(self.layer)(x)
+        return jax.vmap(self.layer)(x)
 
 
 class Positions(eqx.Module):
@@ -63,17 +60,21 @@ class LSTM(eqx.Module):
         return jax.lax.scan(advance, (zeros, zeros), x)[1]
 
 
-def build(layer: spec.Layer, key: jax.Array) -> Callable:
+def build(layer: spec.Layer, key: jax.Array, tokens: bool = False) -> Callable:
+    """With `tokens`, an example is a sequence, and the layers that take one vector are mapped over it."""
     match layer:
+        case spec.Linear() | spec.LayerNorm() | spec.Embedding() if tokens:
+            return PerToken(build(layer, key))
         case list():
-            return eqx.nn.Sequential(list(map(build, layer, jax.random.split(key, len(layer)))))
+            keys = jax.random.split(key, len(layer))
+            return eqx.nn.Sequential([build(*pair, tokens) for pair in zip(layer, keys, strict=True)])
         case spec.Residual(body, shortcut):
             first, second = jax.random.split(key)
-            return Residual(build(body, first), shortcut and build(shortcut, second))
+            return Residual(build(body, first, tokens), shortcut and build(shortcut, second, tokens))
         case spec.Stacked(block, depth):
-            return build([block] * depth, key)
+            return build([block] * depth, key, tokens)
         case spec.Linear(inputs, outputs):
-            return PerToken(eqx.nn.Linear(inputs, outputs, key=key))
+            return eqx.nn.Linear(inputs, outputs, key=key)
         case spec.Conv(inputs, outputs, size, stride, groups):
             return eqx.nn.Conv2d(
                 inputs, outputs, size, stride, size // 2, groups=groups, use_bias=False, key=key
@@ -85,7 +86,7 @@ def build(layer: spec.Layer, key: jax.Array) -> Callable:
         case spec.BatchNorm(features):
             return eqx.nn.BatchNorm(features, "batch", momentum=0.9, mode="batch")
         case spec.LayerNorm(features):
-            return PerToken(eqx.nn.LayerNorm(features))
+            return eqx.nn.LayerNorm(features)
         case spec.Dropout(rate):
             return eqx.nn.Dropout(rate)
         case spec.ReLU():
@@ -93,7 +94,7 @@ def build(layer: spec.Layer, key: jax.Array) -> Callable:
         case spec.GELU():
             return eqx.nn.Lambda(lambda x: jax.nn.gelu(x, approximate=False))
         case spec.Embedding(vocabulary, features):
-            return PerToken(eqx.nn.Embedding(vocabulary, features, key=key), rank=0)
+            return eqx.nn.Embedding(vocabulary, features, key=key)
         case spec.Positions(length, features):
             return Positions(jnp.zeros((length, features)))
         case spec.Attention(features, heads):
@@ -102,6 +103,10 @@ def build(layer: spec.Layer, key: jax.Array) -> Callable:
         case spec.LSTM(inputs, hidden):
             return LSTM(eqx.nn.LSTMCell(inputs, hidden, key=key))
     raise TypeError(f"no Equinox layer for {layer}")
+
+
+def make(workload: spec.Workload) -> tuple[Callable, eqx.nn.State]:
+    return eqx.nn.make_with_state(build)(workload.model, initial_key(), tokens=workload.y.ndim == 2)
 
 
 def forward(
@@ -114,7 +119,7 @@ def forward(
 
 
 def _start(workload: spec.Workload) -> tuple[Step, Any, spec.Workload, int]:
-    model, state = eqx.nn.make_with_state(build)(workload.model, jax.random.key(0))
+    model, state = make(workload)
     params = eqx.filter(model, eqx.is_inexact_array)
     if workload.x.ndim == 4:
         workload = workload._replace(x=workload.x.transpose(0, 3, 1, 2))
@@ -136,7 +141,7 @@ def _start(workload: spec.Workload) -> tuple[Step, Any, spec.Workload, int]:
 
 def jit_loop(workload: spec.Workload) -> Trainer:
     step, *rest = _start(workload)
-    return threaded(eqx.filter_jit(step), *rest)._replace(compiled=None)
+    return threaded(eqx.filter_jit(step), *rest)
 
 
 def tuned_loop(workload: spec.Workload) -> Trainer:
@@ -148,3 +153,23 @@ def tuned_loop(workload: spec.Workload) -> Trainer:
         return eqx.filter(carry, eqx.is_array), loss
 
     return flattened(array_step, arrays, *rest)
+
+
+def eager_call(workload: spec.Workload) -> Callable[[], jax.Array]:
+    model, state = make(workload)
+    model, x = eqx.nn.inference_mode(model), jnp.asarray(workload.x)
+
+    def one(x: jax.Array) -> jax.Array:
+        return model(x, state)[0]
+
+    call = jax.vmap(one) if workload.y.ndim else one
+    return lambda: call(x)
+
+
+def round_trip(workload: spec.Workload) -> Callable[[], None]:
+    model, _ = make(workload)
+
+    def run() -> None:
+        eqx.combine(*eqx.partition(model, eqx.is_inexact_array))
+
+    return run

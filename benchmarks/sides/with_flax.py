@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from benchmarks import spec
-from benchmarks.sides.loop import ADAMW, Trainer, count, cross_entropy, flattened
+from benchmarks.sides.loop import ADAMW, Trainer, count, cross_entropy, flattened, initial_key
 
 
 class Residual(nnx.Module):
@@ -33,6 +33,17 @@ class Attention(nnx.Module):
 
     def __call__(self, x: jax.Array) -> jax.Array:
         return self.attend(x, is_causal=True)
+
+
+class Scanned(nnx.Module):
+    """Flax's counterpart of a `Stack`, which compiles sooner than a list."""
+
+    def __init__(self, layer: spec.Stacked, rngs: nnx.Rngs) -> None:
+        self.blocks = nnx.vmap(lambda rngs: build(layer.block, rngs))(rngs.fork(split=layer.count))
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        scan = nnx.scan(lambda x, block: block(x), in_axes=(nnx.Carry, 0), out_axes=nnx.Carry)
+        return scan(x, self.blocks)
 
 
 def build(layer: spec.Layer, rngs: nnx.Rngs) -> Callable:
@@ -73,9 +84,8 @@ def build(layer: spec.Layer, rngs: nnx.Rngs) -> Callable:
     raise TypeError(f"no Flax layer for {layer}")
 
 
-def _start(workload: spec.Workload) -> tuple[nnx.Module, nnx.Optimizer, int]:
-    model = build(workload.model, nnx.Rngs(0))
-    return model, nnx.Optimizer(model, ADAMW, wrt=nnx.Param), count(nnx.state(model, nnx.Param))
+def make(workload: spec.Workload) -> nnx.Module:
+    return build(workload.model, nnx.Rngs(0, params=initial_key()))
 
 
 def _update(model: nnx.Module, optimizer: nnx.Optimizer, x: jax.Array, y: jax.Array) -> jax.Array:
@@ -84,20 +94,46 @@ def _update(model: nnx.Module, optimizer: nnx.Optimizer, x: jax.Array, y: jax.Ar
     return loss
 
 
-def jit_loop(workload: spec.Workload) -> Trainer:
-    model, optimizer, parameters = _start(workload)
-    x, y = jax.device_put((workload.x, workload.y))
+def jit_loop(workload: spec.Workload, model: nnx.Module | None = None) -> Trainer:
+    model = model or make(workload)
+    arguments = model, nnx.Optimizer(model, ADAMW, wrt=nnx.Param), *jax.device_put((workload.x, workload.y))
     step = nnx.jit(_update)
-    return Trainer(lambda: step(model, optimizer, x, y), parameters)
+    return Trainer(
+        lambda: step(*arguments), count(nnx.state(model, nnx.Param)), lambda: step.lower(*arguments)
+    )
 
 
 def tuned_loop(workload: spec.Workload) -> Trainer:
-    model, optimizer, parameters = _start(workload)
-    graphdef, state = nnx.split((model, optimizer))
+    model = make(workload)
+    graphdef, state = nnx.split((model, nnx.Optimizer(model, ADAMW, wrt=nnx.Param)))
 
     def step(state: nnx.State, x: jax.Array, y: jax.Array) -> tuple[nnx.State, jax.Array]:
         model, optimizer = nnx.merge(graphdef, state)
         loss = _update(model, optimizer, x, y)
         return nnx.state((model, optimizer)), loss
 
-    return flattened(step, state, workload, parameters)
+    return flattened(step, state, workload, count(nnx.state(model, nnx.Param)))
+
+
+def from_scratch(workload: spec.Workload) -> Trainer:
+    """`jit_loop` with Flax's default keys, and a scan wherever nnlib has a `Stack`."""
+    rngs = nnx.Rngs(0)
+    layers = [
+        (Scanned if isinstance(layer, spec.Stacked) else build)(layer, rngs) for layer in workload.model
+    ]
+    return jit_loop(workload, nnx.Sequential(*layers))
+
+
+def eager_call(workload: spec.Workload) -> Callable[[], jax.Array]:
+    model, x = make(workload), jnp.asarray(workload.x)
+    model.eval()
+    return lambda: model(x)
+
+
+def round_trip(workload: spec.Workload) -> Callable[[], None]:
+    model = make(workload)
+
+    def run() -> None:
+        nnx.merge(*nnx.split(model, nnx.Param, ...))
+
+    return run

@@ -62,7 +62,8 @@ def build(layer: spec.Layer, keys: nn.Keys) -> Callable:
         case spec.Attention(features, heads):
             return nn.MultiHeadAttention(features, heads, key=keys, causal=True)
         case spec.LSTM(inputs, hidden):
-            return nn.Sequential(nn.LSTM(inputs, hidden, key=keys), lambda result: result[0])
+            lstm = nn.freeze(nn.LSTM(inputs, hidden, key=keys), "*bias_hh")
+            return nn.Sequential(lstm, lambda result: result[0])
     raise TypeError(f"no nnlib layer for {layer}")
 
 
@@ -77,3 +78,24 @@ def readme_loop(workload: spec.Workload, tx: optax.GradientTransformation = ADAM
 
     model = build(workload.model, nn.Keys(0))
     return threaded(step, nn.Optimizer(model, tx, rng=0), workload, count(nn.state(model, nn.Param)))
+
+
+def from_scratch(workload: spec.Workload) -> Trainer:
+    """`readme_loop`, with `fused_adamw` if the model has a `Stack`."""
+    if any(isinstance(layer, spec.Stacked) for layer in workload.model):
+        return readme_loop(workload, nn.fused_adamw(spec.LEARNING_RATE, weight_decay=spec.WEIGHT_DECAY))
+    return readme_loop(workload)
+
+
+def eager_call(workload: spec.Workload) -> Callable[[], jax.Array]:
+    model, x = nn.eval_mode(build(workload.model, nn.Keys(0))), jnp.asarray(workload.x)
+    return lambda: model(x)
+
+
+def round_trip(workload: spec.Workload) -> Callable[[], None]:
+    model = build(workload.model, nn.Keys(0))
+
+    def run() -> None:
+        nn.merge(*nn.split(model, nn.Param, ...))
+
+    return run

@@ -1,5 +1,7 @@
 """Eager PyTorch, as its tuning guide teaches: fused AdamW, channels-last images and fused attention."""
 
+from collections.abc import Callable
+
 import jax
 import torch
 from torch import nn
@@ -44,7 +46,7 @@ class LSTM(nn.Module):
     def __init__(self, inputs: int, hidden: int) -> None:
         super().__init__()
         self.lstm = nn.LSTM(inputs, hidden, batch_first=True)
-        self.lstm.bias_hh_l0.requires_grad_(False)  # The other sides have one bias.
+        self.lstm.bias_hh_l0.requires_grad_(False)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         return self.lstm(x)[0]
@@ -106,3 +108,8 @@ def eager_loop(workload: spec.Workload) -> Trainer:
         return loss.detach()
 
     return Trainer(step, sum(param.numel() for param in params))
+
+
+def eager_call(workload: spec.Workload) -> Callable[[], torch.Tensor]:
+    model, x = build(workload.model).eval(), torch.from_numpy(workload.x)
+    return torch.inference_mode()(lambda: model(x))

@@ -1,0 +1,70 @@
+"""The memory that a training step needs.
+
+python -m benchmarks.memory
+python -m benchmarks.memory lstm --size large --sides nnlib flax
+"""
+
+import ctypes
+import gc
+import platform
+import re
+from pathlib import Path
+
+from benchmarks import harness, sides, steps, targets
+from benchmarks.harness import Table
+from benchmarks.sides.loop import Trainer
+
+JAX_PEERS = ["NNX tuned", "Equinox tuned", "plain JAX"]
+
+
+def planned(trainer: Trainer) -> int:
+    """The bytes of all the buffers in XLA's plan for the step. Donated ones count once."""
+    plan = trainer.lower().compile().memory_analysis()
+    kept = plan.argument_size_in_bytes + plan.output_size_in_bytes - plan.alias_size_in_bytes
+    return kept + plan.temp_size_in_bytes
+
+
+def resident_growth(trainer: Trainer) -> int:
+    """How far one step takes the process's resident memory above where it rests between steps."""
+
+    def status(field: str) -> int:
+        return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+    float(trainer.step())
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)  # Or the step would reuse freed pages, unseen.
+    Path("/proc/self/clear_refs").write_text("5")  # Resets the high-water mark.
+    resting = status("VmRSS")
+    float(trainer.step())
+    return max(status("VmHWM") - resting, 4096)  # At least a page, so that ratios exist.
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = steps.selection(__doc__, ["transformer", "cnn"], ["nnlib", "flax", "equinox", "jax", "torch"])
+    options = parser.parse_args(argv)
+    plans = Table(
+        "Peak step memory",
+        "All the buffers in XLA's plan for a step: weights, moments, the batch and scratch space.",
+        against={"JAX peers": JAX_PEERS},
+        unit="bytes",
+    )
+    growth = Table(
+        "Resident memory of a step",
+        "How far one step raises the process's resident memory above its level between steps. This leaves "
+        "out the weights and moments, and takes in what kernels allocate outside XLA's plan.",
+        against={"JAX peers": JAX_PEERS, "PyTorch": ["PyTorch"]},
+        unit="bytes",
+    )
+    loops = sides.loops(options.sides)
+    for case, workload in steps.selected(options):
+        trainers = sides.prepare(workload, loops)
+        plans.rows[case] = {side: [planned(trainer)] for side, trainer in trainers.items() if trainer.lower}
+        if platform.libc_ver()[0] == "glibc":
+            growth.rows[case] = {side: [resident_growth(t) for _ in range(3)] for side, t in trainers.items()}
+    print(
+        targets.markdown(harness.report("memory", [t for t in [plans, growth] if t.rows], save=options.save))
+    )
+
+
+if __name__ == "__main__":
+    main()
