@@ -1,0 +1,163 @@
+"""Walking and copying any pytree of modules, by dotted path."""
+
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+
+from nnlib.core.kinds import ARRAY_TYPES, Buffer, Kind, Param, is_inexact
+from nnlib.core.layout import MODULE, STATIC, Layout, Node, Role, Slot, build, dotted, is_node, items, join
+
+
+class Entry(NamedTuple):
+    """One path of a tree. What is shared has an entry under each of its paths."""
+
+    path: str
+    value: Any
+    role: Role  # a Kind, MODULE or STATIC
+    parent: int  # the position of the entry of the module that holds it, or -1
+    first: int  # the position of the entry of its first path: its own, unless it is shared
+    stacked: int  # how many Stacks it is in, each of which gives its arrays a leading axis
+
+
+def _loose_role(value: Any) -> Role:
+    """Outside any module, an array is what `jax.grad` takes it for."""
+    if isinstance(value, ARRAY_TYPES):
+        return Param if is_inexact(value) else Buffer
+    return MODULE if isinstance(value, Node) else STATIC
+
+
+def _places(node: Node, statics: bool) -> Iterator[tuple[Slot, Any]]:
+    layout, values = node.__layout__, items(node)
+    if not statics:
+        return zip(layout.slots, values, strict=True)
+    by_slot = dict(zip(map(id, layout.slots), values, strict=True))
+    return ((s, by_slot.get(id(s), s.value)) for field in layout.fields for s in field.slots)
+
+
+def walk(tree: Any, *, statics: bool = False) -> list[Entry]:
+    """Every module and array of `tree`, parents first. First paths come in the order of JAX's leaves."""
+    entries: list[Entry] = []
+    seen: dict[int, int] = {}
+
+    def visit(path: str, value: Any, role: Role, parent: int, first: int, stacked: int) -> None:
+        here = len(entries)
+        if role != MODULE or not isinstance(value, Node):
+            entries.append(Entry(path, value, role, parent, first, stacked))
+            return
+        first = seen.setdefault(id(value), here)
+        entries.append(Entry(path, value, role, parent, first, stacked))
+        if first < start:
+            raise ValueError(
+                f"{entries[first].path!r} and {path!r} are one {type(value).__name__}, but no module holds both, "
+                "so JAX would untie them. Put both in one parent module, or nn.clone one."
+            )
+        prefix, stacked = path + "." if path else "", stacked + value.__stacked__
+        for slot, item in _places(value, statics):
+            if statics or slot.role != STATIC:
+                # A shared module's entries repeat in the same order, so each is as far from its first.
+                visit(prefix + slot.path, item, slot.role, here, first + len(entries) - here, stacked)
+
+    roots = [((), tree)] if isinstance(tree, Node) else jax.tree.leaves_with_path(tree, is_leaf=is_node)
+    for keys, value in roots:
+        start, role = len(entries), _loose_role(value)
+        if statics or role != STATIC:
+            visit(dotted(keys), value, role, -1, start, 0)
+    # The step above leads to an earlier path, which inside nested sharing may not be the first.
+    for i, entry in enumerate(entries):
+        if entry.first != i and entries[entry.first].first != entry.first:
+            entries[i] = entry._replace(first=entries[entry.first].first)
+    return entries
+
+
+def arrays(entries: list[Entry]) -> list[Entry]:
+    """The entries of the arrays, each under its first path."""
+    found = [e for i, e in enumerate(entries) if e.first == i and type(e.role) is Kind]
+    if len({e.path for e in found}) < len(found):
+        paths = sorted(e.path for e in found)
+        twice = next(a for a, b in zip(paths, paths[1:], strict=False) if a == b)  # noqa: RUF007
+        raise ValueError(f"Two arrays have the path {twice!r}. Rename the dict key that causes it.")
+    return found
+
+
+def check_untied(entries: list[Entry], owner: str = "") -> None:
+    """Refuse one array object in two trainable slots: the first update would untie them."""
+    seen: dict[int, str] = {}
+    for e in arrays(entries):
+        if (
+            e.role is Param
+            and isinstance(e.value, jax.Array)
+            and seen.setdefault(id(e.value), e.path) != e.path
+        ):
+            raise ValueError(
+                f"{join(owner, seen[id(e.value)])} and {join(owner, e.path)} are one array, which training would "
+                "untie. To tie them, share the module that holds it; to keep them apart, use jnp.copy or nn.clone."
+            )
+
+
+def rebuild(tree: Any, make: Callable[[Any, Layout, list[Any]], Any] | None = None) -> Any:
+    """A copy of `tree` with new module objects and the same sharing.
+
+    `make(old, layout, items)` builds each module, children first, in place of `build(layout, items)`.
+    """
+    done: dict[int, Any] = {}
+
+    def visit(node: Any) -> Any:
+        if not isinstance(node, Node):
+            return node
+        if id(node) not in done:
+            values, layout = items(node), node.__layout__
+            for i in layout.submodules:
+                values[i] = visit(values[i])
+            done[id(node)] = make(node, layout, values) if make else build(layout, values)
+        return done[id(node)]
+
+    if isinstance(tree, Node):
+        return visit(tree)
+    walk(tree)  # refuses roots that share a module
+    return jax.tree.map(visit, tree, is_leaf=is_node)
+
+
+def _frames() -> Iterator[tuple[Any, list[Any]]]:
+    """For each Python frame, innermost first, the module whose method it runs and its local variables."""
+    frame: Any = sys._getframe(2)
+    while frame is not None:
+        names = frame.f_locals
+        first = names.get(frame.f_code.co_varnames[0]) if frame.f_code.co_argcount else None
+        is_method = "." in frame.f_code.co_qualname.rpartition("<locals>.")[2]
+        owner = first if is_method else names.get("self")
+        yield owner if issubclass(type(owner), Node) else None, list(names.values())
+        frame = frame.f_back
+
+
+def caller() -> Any:
+    """The module whose method is running, if any."""
+    return next((owner for owner, _ in _frames() if owner is not None), None)
+
+
+def path_of(module: Node) -> str:
+    """The path of `module` in the largest model that the running code holds.
+
+    Modules do not know their parents, so this searches the Python stack. It is meant for errors alone.
+    """
+    path = ""
+    for owner, values in _frames():
+        for holder in values:
+            if issubclass(type(holder), Node) and holder.__layout__ is not None and holder is not module:
+                inside = [e for e in walk(holder)[1:] if isinstance(e.value, Node)]
+                found = [e for e in inside if e.value is module]
+                if not found and holder is owner:  # JAX has handed a body a copy, such as a slice
+                    found = [e for e in inside if e.value.__layout__ is module.__layout__]
+                    found = found if len(found) == 1 else []
+                if found:
+                    module, path = holder, join(found[0].path, path)
+    return path
+
+
+def label(module: Node | None) -> str:
+    """A module's name for an error, such as `Linear at 'blocks.0.fc'`."""
+    if module is None:
+        return "A function"
+    path = path_of(module)
+    return type(module).__name__ + (f" at {path!r}" if path else "")

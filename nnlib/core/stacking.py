@@ -1,0 +1,47 @@
+"""Like modules as one module whose arrays have a leading axis, and back."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from nnlib.core.compare import first_difference
+from nnlib.core.graph import walk
+
+
+def _run(fn: Callable[[Any], Any], tree: Any) -> Any:
+    is_abstract = any(isinstance(x, jax.ShapeDtypeStruct) for x in jax.tree.leaves(tree))
+    return jax.eval_shape(fn, tree) if is_abstract else fn(tree)
+
+
+def _signature(module: Any) -> Any:
+    leaves, treedef = jax.tree.flatten(module)
+    return treedef, [(x.shape, x.dtype) for x in leaves]
+
+
+def stack_modules(modules: Sequence[Any]) -> Any:
+    try:
+        walk(modules)
+    except ValueError as error:
+        raise ValueError(
+            f"The layers of a Stack cannot share a module: {str(error).partition(', but')[0]}. "
+            "Keep it outside the Stack and pass it as an extra argument of the call."
+        ) from None
+    expected = _signature(modules[0])
+    for i, module in enumerate(modules):
+        if _signature(module) != expected:
+            raise ValueError(
+                f"Layers 0 and {i} of a Stack differ: {first_difference(modules[0], module)}. "
+                "Make that value a buffer, or use nn.Sequential."
+            )
+    return _run(lambda like: jax.tree.map(lambda *xs: jnp.stack(xs), *like), modules)
+
+
+def unstack_module(module: Any, depth: int) -> list[Any]:
+    def slices(stacked: Any) -> list[Any]:
+        leaves, treedef = jax.tree.flatten(stacked)
+        columns = [jnp.unstack(x) for x in leaves]
+        return [treedef.unflatten([column[i] for column in columns]) for i in range(depth)]
+
+    return _run(slices, module)
