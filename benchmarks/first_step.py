@@ -39,9 +39,9 @@ def main(argv: list[str] | None = None) -> None:
 
     table = Table(
         "First step",
-        f"From construction to the first finished step of the small transformer with {options.layers} layers, "
-        "in a new process with no compilation cache. NNX runs under `nnx.jit` with `optax.adamw`, with its "
-        "blocks in a list or under `nnx.scan`.",
+        f"From construction to the first finished step of the small transformer with {options.layers} "
+        "layers, in a new process with no compilation cache. NNX runs `optax.adamw` under `nnx.jit`, with "
+        "its blocks in a list or under `nnx.scan`.",
         against={"NNX, list": ["NNX, list"], "NNX, scan": ["NNX, scan"]},
     )
     for form in options.forms:

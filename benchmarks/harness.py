@@ -14,6 +14,7 @@ import importlib
 import json
 import os
 import platform
+import shlex
 import statistics
 import sys
 import time
@@ -192,12 +193,17 @@ def report(name: str, tables: Iterable[Table], *, save: bool = False) -> list[Ta
         done.append(table)
     if save:
         RESULTS.mkdir(exist_ok=True)
-        record = {"environment": environment(), "tables": [dataclasses.asdict(table) for table in done]}
+        record = {
+            "command": shlex.join(["python", *sys.orig_argv[1:]]),
+            "environment": environment(),
+            "tables": [dataclasses.asdict(table) for table in done],
+        }
         (RESULTS / f"{name}.json").write_text(json.dumps(record, ensure_ascii=False) + "\n", "utf-8")
     return done
 
 
 def load(name: str) -> tuple[str, list[Table]]:
-    """The environment and the tables that `report` saved under `name`."""
+    """What `report` saved under `name`: a sentence on how and where it ran, and the tables."""
     record = json.loads((RESULTS / f"{name}.json").read_text("utf-8"))
-    return record["environment"], [Table(**fields) for fields in record["tables"]]
+    origin = f"From `{record['command']}` on {record['environment']}."
+    return origin, [Table(**fields) for fields in record["tables"]]

@@ -4,17 +4,20 @@ python -m benchmarks.memory
 python -m benchmarks.memory lstm --size large --sides nnlib flax
 """
 
+import argparse
 import ctypes
-import gc
 import platform
 import re
+import time
 from pathlib import Path
 
 from benchmarks import harness, sides, steps, targets
 from benchmarks.harness import Table
 from benchmarks.sides.loop import Trainer
 
-JAX_PEERS = ["NNX tuned", "Equinox tuned", "plain JAX"]
+_JAX_PEERS = ["NNX tuned", "Equinox tuned", "plain JAX"]
+_GLIBC = platform.libc_ver()[0] == "glibc"
+_M_MMAP_THRESHOLD = -3
 
 
 def planned(trainer: Trainer) -> int:
@@ -31,39 +34,42 @@ def resident_growth(trainer: Trainer) -> int:
         return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 
     float(trainer.step())
-    gc.collect()
-    ctypes.CDLL(None).malloc_trim(0)  # Or the step would reuse freed pages, unseen.
+    time.sleep(0.02)  # XLA may free a step's scratch space after its results are ready.
     Path("/proc/self/clear_refs").write_text("5")  # Resets the high-water mark.
     resting = status("VmRSS")
     float(trainer.step())
     return max(status("VmHWM") - resting, 4096)  # At least a page, so that ratios exist.
 
 
-def main(argv: list[str] | None = None) -> None:
-    parser = steps.selection(__doc__, ["transformer", "cnn"], ["nnlib", "flax", "equinox", "jax", "torch"])
-    options = parser.parse_args(argv)
+def measure(options: argparse.Namespace) -> list[Table]:
     plans = Table(
         "Peak step memory",
         "All the buffers in XLA's plan for a step: weights, moments, the batch and scratch space.",
-        against={"JAX peers": JAX_PEERS},
+        against={"JAX peers": _JAX_PEERS},
         unit="bytes",
     )
     growth = Table(
         "Resident memory of a step",
         "How far one step raises the process's resident memory above its level between steps. This leaves "
         "out the weights and moments, and takes in what kernels allocate outside XLA's plan.",
-        against={"JAX peers": JAX_PEERS, "PyTorch": ["PyTorch"]},
+        against={"JAX peers": _JAX_PEERS, "PyTorch": ["PyTorch"]},
         unit="bytes",
     )
     loops = sides.loops(options.sides)
     for case, workload in steps.selected(options):
         trainers = sides.prepare(workload, loops)
         plans.rows[case] = {side: [planned(trainer)] for side, trainer in trainers.items() if trainer.lower}
-        if platform.libc_ver()[0] == "glibc":
+        if _GLIBC:
             growth.rows[case] = {side: [resident_growth(t) for _ in range(3)] for side, t in trainers.items()}
-    print(
-        targets.markdown(harness.report("memory", [t for t in [plans, growth] if t.rows], save=options.save))
-    )
+    return [table for table in [plans, growth] if table.rows]
+
+
+def main() -> None:
+    parser = steps.selection(__doc__, ["transformer", "cnn"], ["nnlib", "flax", "equinox", "jax", "torch"])
+    options = parser.parse_args()
+    if _GLIBC:  # Give large blocks back as they are freed, or the next step would reuse them unseen.
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 64 * 1024)
+    print(targets.markdown(harness.report("memory", measure(options), save=options.save)))
 
 
 if __name__ == "__main__":

@@ -24,7 +24,7 @@ class Trainer(NamedTuple):
 
 
 def initial_key() -> jax.Array:
-    """The key of a peer's initial weights, where their cost is not timed: it compiles in a third of the time."""
+    """The key of a peer's initial weights, where they are not timed. This kind compiles soonest."""
     return jax.random.key(0, impl="rbg")
 
 

@@ -32,8 +32,8 @@ def test_saved_results_load_again(tmp_path, monkeypatch):
     harness.report("memory", [table])
     assert not list(tmp_path.iterdir())
     harness.report("memory", [table], save=True)
-    environment, tables = harness.load("memory")
-    assert tables == [table] and "jax " in environment
+    origin, tables = harness.load("memory")
+    assert tables == [table] and "jax " in origin
     assert "3.00 MiB" in table.markdown()
 
 
