@@ -18,7 +18,12 @@ Optional = jax.Array | None
 
 @partial(jax.jit, static_argnums=(3, 4, 5))
 def layer_norm(
-    x: jax.Array, weight: Optional, bias: Optional, eps: float = 1e-5, axes: int = 1, dtype: DTypeLike | None = None
+    x: jax.Array,
+    weight: Optional,
+    bias: Optional,
+    eps: float = 1e-5,
+    axes: int = 1,
+    dtype: DTypeLike | None = None,
 ) -> jax.Array:
     """Standardise over the last `axes` axes, then scale and shift."""
 
@@ -44,7 +49,13 @@ def rms_norm(
 
 @partial(jax.jit, static_argnums=(3, 4, 5, 6))
 def group_norm(
-    x: jax.Array, weight: Optional, bias: Optional, groups: int, rank: int, eps: float, dtype: DTypeLike | None
+    x: jax.Array,
+    weight: Optional,
+    bias: Optional,
+    groups: int,
+    rank: int,
+    eps: float,
+    dtype: DTypeLike | None,
 ) -> jax.Array:
     """Standardise each group of features over itself and the `rank` spatial axes, then scale and shift."""
 
@@ -69,7 +80,9 @@ def batch_norm_eval(
 ) -> jax.Array:
     """Standardise each feature with the given statistics, then scale and shift."""
 
-    def normalise(x: jax.Array, weight: Optional, bias: Optional, mean: jax.Array, var: jax.Array, mask: Optional) -> jax.Array:
+    def normalise(
+        x: jax.Array, weight: Optional, bias: Optional, mean: jax.Array, var: jax.Array, mask: Optional
+    ) -> jax.Array:
         wide = _masked(widened(x), mask)
         y = (wide - trailing(mean, wide)) * lax.rsqrt(trailing(var, wide) + eps)
         return _masked(_affine(y, weight, bias, compute_type(dtype, x, weight, bias)), mask)
@@ -101,12 +114,16 @@ def batch_norm(
         mean = total(wide.sum(axes)) / jnp.maximum(count, 1)
         centred = _masked(wide - trailing(mean, wide), mask)
         var = total(jnp.square(centred).sum(axes)) / jnp.maximum(count, 1)
-        y = _affine(centred * trailing(lax.rsqrt(var + eps), wide), weight, bias, compute_type(dtype, x, weight, bias))
+        y = _affine(
+            centred * trailing(lax.rsqrt(var + eps), wide), weight, bias, compute_type(dtype, x, weight, bias)
+        )
 
         # A mask may leave too few values to estimate a variance from, and then nothing is learned.
         rate = jnp.where(count > 1, momentum, 0)
         seen = lax.stop_gradient((mean, var * count / jnp.maximum(count - 1, 1)))
-        moved = [((1 - rate) * old + rate * new).astype(old.dtype) for old, new in zip(running, seen, strict=True)]
+        moved = [
+            ((1 - rate) * old + rate * new).astype(old.dtype) for old, new in zip(running, seen, strict=True)
+        ]
         return _masked(y, mask), tuple(moved)
 
     specs = joined(*spec_of(x)), tuple(joined(*spec_of(statistic)) for statistic in running)

@@ -36,7 +36,9 @@ def avg_pool(x: jax.Array, window: Window, count_include_pad: bool = True) -> ja
 
     def pool(x: jax.Array) -> jax.Array:
         wide, resolved = window.resolve(widened(x))
-        total = partial(_fold_taps if tuned_for("cpu") else _reduce_window, window=resolved, op=lax.add, pad=0.0)
+        total = partial(
+            _fold_taps if tuned_for("cpu") else _reduce_window, window=resolved, op=lax.add, pad=0.0
+        )
         count: Any = math.prod(window.size)
         if not count_include_pad:
             one_image = (1,) * (x.ndim - window.rank - 1) + (*window.spatial(wide), 1)
@@ -110,8 +112,14 @@ def _reduce_window(x: jax.Array, window: Window, op: Callable[..., jax.Array], p
     def whole(spatial: tuple[Any, ...], other: Any) -> tuple[Any, ...]:
         return (other,) * (x.ndim - window.rank - 1) + (*spatial, other)
 
-    size, stride, pads = whole(window.size, 1), whole(window.stride, 1), whole(window.pads(window.spatial(x)), (0, 0))
-    return lax.reduce_window(x, np.array(pad, x.dtype), op, size, stride, pads, None, whole(window.dilation, 1))
+    size, stride, pads = (
+        whole(window.size, 1),
+        whole(window.stride, 1),
+        whole(window.pads(window.spatial(x)), (0, 0)),
+    )
+    return lax.reduce_window(
+        x, np.array(pad, x.dtype), op, size, stride, pads, None, whole(window.dilation, 1)
+    )
 
 
 def _fold_taps(x: jax.Array, window: Window, op: Callable[..., jax.Array], pad: Any) -> jax.Array:

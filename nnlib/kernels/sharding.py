@@ -55,4 +55,6 @@ def vary_alike(*arrays: jax.Array) -> list[jax.Array]:
     """Mark each array as varying wherever any of them does, as JAX's own operations do to their operands."""
     everywhere = frozenset().union(*map(varying_axes, arrays))
     missing = [tuple(sorted(everywhere - varying_axes(x))) for x in arrays]
-    return [jax.lax.pcast(x, axes, to="varying") if axes else x for x, axes in zip(arrays, missing, strict=True)]
+    return [
+        jax.lax.pcast(x, axes, to="varying") if axes else x for x, axes in zip(arrays, missing, strict=True)
+    ]
