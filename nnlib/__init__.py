@@ -9,3 +9,9 @@ for _name in ["core", "transforms", "layers", "optim", "io", "display", "trainin
         _package = _importlib.import_module(f"nnlib.{_name}")
         globals().update({n: getattr(_package, n) for n in _package.__all__})
         __all__ += _package.__all__
+
+
+def __getattr__(name: str) -> object:
+    if name in ("models", "onnx"):  # imported on use, to keep `import nnlib` quick
+        return _importlib.import_module(f"nnlib.{name}")
+    raise AttributeError(f"module 'nnlib' has no attribute {name!r}")

@@ -82,8 +82,9 @@ def _leaf(x: Any) -> Any:
 def merge(graphdef: GraphDef, *states: Mapping[str, Any]) -> Any:
     """The inverse of `nn.split`. The dicts must hold each path once; shapes may have changed.
 
-    >>> nn.merge(*nn.split(nn.Sequential(jax.nn.relu)))
-    Sequential(layers=(relu,))
+    >>> graphdef, state = nn.split(nn.Linear(2, 3, key=0))
+    >>> nn.merge(graphdef, state).weight.shape
+    (2, 3)
     """
     if not isinstance(graphdef, GraphDef):
         raise TypeError(

@@ -23,7 +23,7 @@ class Keys:
     (3,)
     """
 
-    __hash__ = None  # type: ignore[assignment]  # mutable, so never a static value
+    __not_static__ = "an nn.Keys stream, which a frozen module cannot advance. In a call, use nn.next_key()."
 
     def __init__(self, key: "KeyLike") -> None:
         self._key = fold_in(as_key(key), _KEYS_SALT)

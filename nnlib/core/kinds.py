@@ -33,7 +33,11 @@ class Kind:
     @overload
     def __call__(self, value: T) -> T: ...
     def __call__(self, value: Any) -> Any:
-        return jax.tree.map(self._mark, value, is_leaf=lambda x: hasattr(type(x), "__layout__"))
+        if type(value) is dict:  # JAX would sort the keys
+            return {key: self(item) for key, item in value.items()}
+        if hasattr(type(value), "__layout__") or jax.tree_util.all_leaves([value]):
+            return self._mark(value)
+        return jax.tree.map(self, value, is_leaf=lambda x: x is not value)
 
     def _mark(self, x: Any) -> Any:
         if not isinstance(x, (*ARRAY_TYPES, int, float, complex, np.generic)):

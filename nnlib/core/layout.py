@@ -105,6 +105,11 @@ def analyse(owner: str, name: str, value: Any, kind_of: Callable[[str, Any], Kin
     for keys, item in found:
         path = join(name, dotted(keys))
         if isinstance(item, Node):
+            if item.__layout__ is None:
+                raise TypeError(
+                    f"{join(owner, path)} is a {type(item).__name__} whose __init__ still runs, which makes a "
+                    "cycle. Pass a submodule what it needs from its parent when you call it."
+                )
             slots.append(Slot(path, MODULE))
         elif isinstance(item, ARRAY_TYPES):
             slots.append(Slot(path, kind_of(path, item)))
@@ -188,8 +193,7 @@ def attributes(node: Node) -> list[Any]:
     """The current values of the attributes that hold arrays or modules."""
     if node.__layout__ is None:
         raise TypeError(
-            f"{type(node).__name__} is used as a finished module while its __init__ still runs. A submodule may "
-            "not hold its parent, which would be a cycle: pass it only what it needs, when you call it."
+            f"{type(node).__name__} is not a pytree until its __init__ returns. Work on its submodules."
         )
     own, cells = node.__dict__, node.__cells__
     if cells is None:

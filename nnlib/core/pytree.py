@@ -43,7 +43,7 @@ def _find_ties(root: Node) -> tuple[Tie, ...]:
                 ties.append(Tie(first[id(child)][0], here, first[id(child)][1]))
             elif isinstance(child, Node):
                 first[id(child)] = join(path, layout.slots[i].path), here
-                if child.__layout__ is None or child.__layout__.submodules:
+                if child.__layout__.submodules:
                     visit(child, *first[id(child)])
 
     visit(root, "", ())

@@ -17,7 +17,8 @@ def _refuse(self: Any, *args: Any, **kwargs: Any) -> NoReturn:
     )
 
 
-_EDITS = ["__setattr__", "__delattr__", "__setitem__", "__delitem__", "__iadd__", "__imul__", "__ior__", "append", "clear", "extend", "insert", "pop", "popitem", "remove", "reverse", "setdefault", "sort", "update"]
+_EDITS = "__setattr__ __delattr__ __setitem__ __delitem__ __iadd__ __imul__ __ior__"
+_CONTAINER_EDITS = " append clear extend insert pop popitem remove reverse setdefault sort update"
 
 
 class ReadOnly:
@@ -65,7 +66,7 @@ def read_only(cls: type) -> type:
     """The subclass of `cls` that refuses edits, or `cls` itself where it does that already."""
     if issubclass(cls, ReadOnly) or getattr(getattr(cls, "__dataclass_params__", None), "frozen", False):
         return cls
-    edits = [name for name in _EDITS if name.startswith("__") or issubclass(cls, list | dict)]
+    edits = (_EDITS + _CONTAINER_EDITS * issubclass(cls, list | dict)).split()
     namespace: dict[str, Any] = {name: _refuse for name in edits if hasattr(cls, name)}
     # Dataclasses compare, print and copy by `__class__`, so with this they still act as the original.
     namespace.update(__slots__=(), __module__=cls.__module__, __class__=property(lambda self: cls))
@@ -92,6 +93,9 @@ def _read_only_node(cls: type) -> type:
 
 ReadOnlyList: Any = read_only(list)
 ReadOnlyDict: Any = read_only(dict)
+# A pickled treedef finds its classes by name.
+ReadOnlyList.__module__, ReadOnlyList.__qualname__ = __name__, "ReadOnlyList"
+ReadOnlyDict.__module__, ReadOnlyDict.__qualname__ = __name__, "ReadOnlyDict"
 tree_util.register_pytree_with_keys(
     ReadOnlyList,
     lambda xs: ([(tree_util.SequenceKey(i), x) for i, x in enumerate(xs)], None),

@@ -93,9 +93,9 @@ def _open(value: Any) -> tuple[Parts, Callable[[Parts], Any]] | None:
         return dict(enumerate(value)), lambda p: tuple.__new__(type(value), p.values())
     if _is_record(value):
         attributes, items = contents(value)
-        parts = {**attributes, **{(type(key), key): item for key, item in items.items()}}
+        parts = {**attributes, **{(fingerprint(key),): item for key, item in items.items()}}
         return parts, lambda p: assemble(
-            read_only(type(value)), {k: p[k] for k in attributes}, {k: p[type(k), k] for k in items}
+            read_only(type(value)), {k: p[k] for k in attributes}, {k: p[(fingerprint(k),)] for k in items}
         )
     return None
 
@@ -130,6 +130,8 @@ def snapshot(value: Any, place: str, _done: dict[int, Any] | None = None) -> Any
             f"{place} hides {what} inside a static value, where it would never be trained, traced or saved. "
             "Make it an attribute of a module, and use it from that module's __call__."
         )
+    if reason := getattr(type(value), "__not_static__", None):
+        raise TypeError(f"{place} is {reason}")
     done[id(value)] = value, value
     opened = _open(value)
     if opened is None:

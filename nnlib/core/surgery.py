@@ -7,9 +7,21 @@ import jax
 
 from nnlib.core.compare import nearest, show_array
 from nnlib.core.filters import Filter, nothing_to_do, select_modules
-from nnlib.core.graph import Entry, arrays, check_untied, walk
+from nnlib.core.graph import Entry, arrays, check_untied, rebuild, walk
 from nnlib.core.kinds import ARRAY_TYPES
-from nnlib.core.layout import MODULE, STATIC, Node, attributes, build, dotted, is_item, is_node, items, join
+from nnlib.core.layout import (
+    MODULE,
+    STATIC,
+    Layout,
+    Node,
+    attributes,
+    build,
+    dotted,
+    is_item,
+    is_node,
+    items,
+    join,
+)
 from nnlib.core.module import analyse_all, assemble
 from nnlib.core.readonly import lock
 from nnlib.core.stacking import stack_modules, unstack_module
@@ -96,7 +108,8 @@ def _check_depths(entries: list[Entry]) -> None:
         depths, above = [], e
         while above.stacked:
             above = entries[above.parent]
-            depths += [above.value.depth] * above.value.__stacked__
+            if above.value.__stacked__:
+                depths.append(above.value.depth)
         if isinstance(e.value, ARRAY_TYPES) and list(e.value.shape[: len(depths)]) != depths[::-1]:
             raise ValueError(
                 f"{e.path!r} is in a Stack of depth {depths[0]}, but is {show_array(e.value)}. "
@@ -130,6 +143,26 @@ def replace(tree: T, changes: Mapping[str, Any]) -> T:
     return result
 
 
+def _retie(new: Any, old: Any) -> Any:
+    """`new` with each unchanged copy of a submodule of `old` swapped for that submodule.
+
+    Every edit returns new objects throughout, which would cut the submodules that `old` shares with others.
+    """
+
+    def identity(module: Any) -> Any:
+        leaves, treedef = jax.tree.flatten(module)
+        return (treedef, *map(id, leaves)) if leaves else id(module)
+
+    def make(copy: Any, layout: Layout, values: list[Any]) -> Any:
+        return known[identity(copy)] if identity(copy) in known else build(layout, values)
+
+    known = {identity(e.value): e.value for e in walk(old) if e.role == MODULE}
+    has_copies = any(
+        known.get(identity(e.value), e.value) is not e.value for e in walk(new) if e.role == MODULE
+    )
+    return rebuild(new, make) if has_copies else new
+
+
 def map_modules(fn: Callable[[Any], Any], tree: T, where: Filter) -> T:
     """`tree` with `fn(module)` in the place of each module that `where` takes, innermost first.
 
@@ -145,11 +178,12 @@ def map_modules(fn: Callable[[Any], Any], tree: T, where: Filter) -> T:
     if not chosen:
         raise nothing_to_do("nn.map_modules", where, "module")
     paths = {e.path for e in chosen}
+    has_sharing = any(e.first != i for i, e in enumerate(entries))
     results: dict[int, Any] = {}
 
     def once(module: Any) -> Any:
         if id(module) not in results:
-            results[id(module)] = fn(module)
+            results[id(module)] = _retie(fn(module), module) if has_sharing else fn(module)
         return results[id(module)]
 
     def each_layer(inner: Entry) -> Callable[[Any], Any]:

@@ -12,7 +12,7 @@ MOST_ROWS = 40  # of one container, after like neighbours are folded
 
 def _enclose(opening: str, parts: list[str], closing: str) -> str:
     line = opening + ", ".join(parts) + closing
-    if len(line) <= WIDTH and "\n" not in line:
+    if len(line) <= WIDTH and "\n" not in line and sum("=" in part and "(" in part for part in parts) < 2:
         return line
     rows: list[str] = []
     for part in parts:

@@ -13,6 +13,22 @@ from nnlib.transforms.effects import Effects, Outcome, is_idle
 _LANE = "nnlib_lane"  # the axis's name where the user gave none
 
 
+def _check_same_in_each_lane(path: str, value: Any, axis_name: Hashable) -> None:
+    # A batching rule is the public way to learn what is batched. The lane's index makes this vmap call it.
+    probe = jax.custom_batching.custom_vmap(lambda lane, _: lane)
+
+    @probe.def_vmap
+    def _(size: int, is_batched: list[Any], lane: jax.Array, _: Any) -> tuple[jax.Array, bool]:
+        if any(jax.tree.leaves(is_batched[1])):
+            raise ValueError(
+                f"nn.vmap would give the buffer {path!r} another value in each lane. Reduce it across a named "
+                "axis (as BatchNorm's axis_name does), map the module too, or call it on the whole batch."
+            )
+        return lane, is_batched[0]
+
+    probe(jax.lax.axis_index(axis_name), value)
+
+
 def vmap(
     fun: Callable[..., Any],
     in_axes: Any = 0,
@@ -39,7 +55,7 @@ def vmap(
         passed = tuple(None if axis is None else arg for arg, axis in zip(args, axes, strict=True)), kwargs
         effects = Effects("nn.vmap", passed)
         stream = running.stream if running.stream and running.stream.count.is_writable() else None
-        name = _LANE if axis_name is None and stream else axis_name
+        name = _LANE if axis_name is None else axis_name
 
         def call(lane: Any) -> Any:
             lane_args = [arg if axis is None else x for arg, axis, x in zip(args, axes, lane[0], strict=True)]
@@ -53,24 +69,19 @@ def vmap(
                 stream.count.write(stream.count.value + 1)
             return out
 
+        axis_of = {}
+        if any(effects.places):
+            axis_of = effects.buffers(jax.tree.broadcast((axes, 0), passed, is_leaf=lambda x: x is None))
+
         def body(*lane_args: Any, **lane_kwargs: Any) -> Outcome:
             outcome = effects.run(call, (lane_args, lane_kwargs))
+            unmapped = {key: x for key, x in outcome.passed.items() if axis_of[key] is None}
+            for key, value in (outcome.closed | unmapped).items():
+                _check_same_in_each_lane(effects.cells[key].path, value, name)
             return outcome._replace(passed=effects.buffers((lane_args, lane_kwargs)) | outcome.passed)
 
-        buffer_axes = {}
-        if any(effects.places):
-            buffer_axes = effects.buffers(jax.tree.broadcast((axes, 0), passed, is_leaf=lambda x: x is None))
-        all_axes = Outcome(out_axes, None, buffer_axes, 0)  # type: ignore[arg-type]
-        try:
-            result = jax.vmap(body, axes, all_axes, name, axis_size, spmd_axis_name)(*passed[0], **kwargs)
-        except ValueError as error:
-            for key in (key for key in sorted(effects.written) if repr(key) in str(error)):
-                raise ValueError(
-                    f"nn.vmap would give the buffer {effects.cells[key].path!r} another value in each lane. "
-                    "Reduce it across a named axis (as BatchNorm's axis_name does), map the module too, "
-                    "or call the layer on the whole batch."
-                ) from None
-            raise
+        all_axes = Outcome(out_axes, None, axis_of, 0)  # type: ignore[arg-type]
+        result = jax.vmap(body, axes, all_axes, name, axis_size, spmd_axis_name)(*passed[0], **kwargs)
         effects.commit(result.passed | result.closed, result.captured)
         return result.out
 

@@ -112,7 +112,14 @@ class TestMisuse:
             nn.pure(lambda m: raw(m.inner)(1.0))(Box(inner=layer()), rng=0)
 
 
-@pytest.mark.parametrize("call", [lambda m, outer: outer(1.0), lambda m, _: nn.clone(m)(1.0), lambda m, _: jax.jit(Counter.__call__)(m, 1.0)])
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda m, outer: outer(1.0),
+        lambda m, _: nn.clone(m)(1.0),
+        lambda m, _: jax.jit(Counter.__call__)(m, 1.0),
+    ],
+)
 def test_a_write_to_another_module_than_the_calls_is_an_error(call):
     outer = Counter()
     with short_error(RuntimeError, "not part of the model given to nn.apply"):
@@ -125,7 +132,9 @@ def test_a_draw_needs_an_rng():
 
 
 @pytest.mark.parametrize("outer", [lambda f: f, jax.jit], ids=["eager", "jit"])
-@pytest.mark.parametrize("write", [lambda m: m.n(0), lambda m: nn.scan(lambda c, _: (m.n(c), None), 0, length=1)])
+@pytest.mark.parametrize(
+    "write", [lambda m: m.n(0), lambda m: nn.scan(lambda c, _: (m.n(c), None), 0, length=1)]
+)
 def test_a_raw_trace_cache_never_serves_an_old_buffer(outer, write):
     class Reader(Box):
         def __call__(self, carry, _):
@@ -176,7 +185,9 @@ def test_two_dropouts_over_two_steps_give_four_masks_that_the_seed_alone_decides
         return opt, masks
 
     def masks(weights_seed, rng):
-        opt = nn.Optimizer(Box(fc=Dense(weights_seed), a=nn.Dropout(0.5), b=nn.Dropout(0.5)), optax.sgd(0.1), rng=rng)
+        opt = nn.Optimizer(
+            Box(fc=Dense(weights_seed), a=nn.Dropout(0.5), b=nn.Dropout(0.5)), optax.sgd(0.1), rng=rng
+        )
         opt, first = step(opt)
         return np.concatenate([first, step(opt)[1]])
 
@@ -191,7 +202,9 @@ def test_equal_seeds_give_keys_apply_and_the_optimizer_unrelated_streams():
     keys = nn.Keys(0)
     opt = nn.Optimizer(Dense(0), optax.sgd(0.1), rng=0)
     _, (_, from_opt) = opt.step(lambda m: (m.bias.sum(), draws()), has_aux=True)
-    assert all_differ([*(jax.random.key_data(keys()) for _ in range(3)), *nn.pure(draws)(Box(), rng=0)[0], *from_opt])
+    assert all_differ(
+        [*(jax.random.key_data(keys()) for _ in range(3)), *nn.pure(draws)(Box(), rng=0)[0], *from_opt]
+    )
 
 
 def test_every_form_of_a_seed_gives_the_same_stream():
@@ -228,7 +241,9 @@ def test_threads_do_not_see_each_others_calls():
     both_inside = threading.Barrier(2)
 
     def run(seed):
-        return nn.pure(lambda m: (both_inside.wait(60), m(0.0), both_inside.wait(60))[1])(Noise(), rng=seed)[0]
+        return nn.pure(lambda m: (both_inside.wait(60), m(0.0), both_inside.wait(60))[1])(Noise(), rng=seed)[
+            0
+        ]
 
     with concurrent.futures.ThreadPoolExecutor(2) as pool:
         assert_close(list(pool.map(run, [0, 1])), [nn.apply(Noise(), 0.0, rng=seed)[0] for seed in (0, 1)])

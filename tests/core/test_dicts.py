@@ -12,7 +12,11 @@ def make():
     return Box(embed=shared, blocks=[Box(fc=Dense(1), n=Counter()), jax.nn.relu], head=Box(tied=shared))
 
 
-EMBED, FC, COUNT = ["embed.weight", "embed.bias"], ["blocks.0.fc.weight", "blocks.0.fc.bias"], ["blocks.0.n.count"]
+EMBED, FC, COUNT = (
+    ["embed.weight", "embed.bias"],
+    ["blocks.0.fc.weight", "blocks.0.fc.bias"],
+    ["blocks.0.n.count"],
+)
 
 
 @pytest.mark.parametrize(
@@ -110,7 +114,10 @@ def test_with_state_checks_paths_and_shapes():
     assert isinstance(new.embed.bias, jax.Array)
     assert_close(new.head.tied.bias, jnp.ones(2))
     assert_close(model, make())
-    with short_error(ValueError, r"'embed\.bias' is float32\[2\], but got float32\[3\]\.\n.*'embed\.wieght'.*'embed\.weight'"):
+    with short_error(
+        ValueError,
+        r"'embed\.bias' is float32\[2\], but got float32\[3\]\.\n.*'embed\.wieght'.*'embed\.weight'",
+    ):
         nn.with_state(model, {"embed.bias": jnp.ones(3), "embed.wieght": jnp.ones((2, 2))})
     with short_error(TypeError, "Expected a dict"):
         nn.with_state(model, model)
@@ -140,7 +147,11 @@ def test_replace_keeps_makes_and_breaks_ties():
 @pytest.mark.parametrize(
     ("changes", "kind", "match"),
     [
-        (lambda m: {"blocks.0.fc.wieght": 1}, ValueError, r"nothing at 'blocks\.0\.fc\.wieght'.*'blocks\.0\.fc\.weight'"),
+        (
+            lambda m: {"blocks.0.fc.wieght": 1},
+            ValueError,
+            r"nothing at 'blocks\.0\.fc\.wieght'.*'blocks\.0\.fc\.weight'",
+        ),
         (lambda m: {"blocks.5": 1}, ValueError, r"nothing at 'blocks\.5'"),
         (lambda m: {"embed": Dense(1), "embed.bias": None}, ValueError, "inside it"),
         (lambda m: {"blocks.1": jnp.ones(2)}, TypeError, r"blocks\.1 is a floating array"),

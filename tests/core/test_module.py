@@ -48,7 +48,9 @@ def test_marks_give_bare_arrays_at_once_also_in_containers():
 
     model = Model()
     buffers = ["stats.mean", "stats.pair.left", "stats.pair.right", "steps", "mask", "key"]
-    assert kinds(model) == {"w": nn.Param, "ws.0": nn.Param, "fixed": nn.Frozen} | dict.fromkeys(buffers, nn.Buffer)
+    assert kinds(model) == {"w": nn.Param, "ws.0": nn.Param, "fixed": nn.Frozen} | dict.fromkeys(
+        buffers, nn.Buffer
+    )
     assert all(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(model))
 
 
@@ -64,7 +66,9 @@ def test_a_mark_is_used_up():
         Box(items=[1, x])
 
 
-@pytest.mark.parametrize(("value", "match"), [(Dense(0), "got Dense"), ("a", "got str"), (np.arange(2), "floating")])
+@pytest.mark.parametrize(
+    ("value", "match"), [(Dense(0), "got Dense"), ("a", "got str"), (np.arange(2), "floating")]
+)
 def test_param_refuses_what_cannot_be_trained(value, match):
     with short_error(TypeError, match):
         nn.Param(value)
@@ -211,7 +215,9 @@ def test_roots_of_a_plain_container_may_not_share(use):
 
 
 def test_pickle_handles_jax_activations_wherever_they_are():
-    model = Box(a=jax.nn.relu, b=[Dense(0), jax.nn.silu], c=(jax.nn.relu, jnp.tanh), d=functools.partial(jax.nn.relu))
+    model = Box(
+        a=jax.nn.relu, b=[Dense(0), jax.nn.silu], c=(jax.nn.relu, jnp.tanh), d=functools.partial(jax.nn.relu)
+    )
     assert jax.tree.structure(pickle.loads(pickle.dumps(model))) == jax.tree.structure(model)
 
 
@@ -284,4 +290,10 @@ def test_repr_is_the_same_for_real_abstract_traced_and_donated_models():
     real, abstract = repr(model), repr(jax.eval_shape(lambda: Dense(0)))
     jax.jit(lambda m: (traced.append(repr(m)), jax.tree.map(jnp.negative, m))[1], donate_argnums=0)(model)
     assert model.weight.is_deleted()
-    assert real == abstract == traced[0] == repr(model) == "Dense(weight=Param float32[2,2], bias=Param float32[2])"
+    assert (
+        real
+        == abstract
+        == traced[0]
+        == repr(model)
+        == "Dense(weight=Param float32[2,2], bias=Param float32[2])"
+    )

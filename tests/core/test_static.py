@@ -95,7 +95,15 @@ def test_one_jitted_function_tells_int_from_float_from_bool(wrap):
 
 
 @pytest.mark.parametrize(
-    "wrap", [lambda v: {"k": v}, lambda v: {v: 0}, lambda v: {v}, Config, lambda v: lambda: v, lambda v: [Dense(0), v]]
+    "wrap",
+    [
+        lambda v: {"k": v},
+        lambda v: {v: 0},
+        lambda v: {v},
+        Config,
+        lambda v: lambda: v,
+        lambda v: [Dense(0), v],
+    ],
 )
 def test_values_compare_by_type_and_value_at_any_depth(wrap):
     values = [1, 1.0, True, np.float32(1), 0.0, -0.0, "1", None]
@@ -109,16 +117,32 @@ def test_nan_equals_nan():
 def test_objects_that_are_values_already_stay_themselves():
     class Missing: ...
 
-    for value in [Missing(), object(), enum.Enum("E", "a").a, logging.getLogger("x"), jnp.float32, jax.nn.relu, len]:
+    for value in [
+        Missing(),
+        object(),
+        enum.Enum("E", "a").a,
+        logging.getLogger("x"),
+        jnp.float32,
+        jax.nn.relu,
+        len,
+    ]:
         assert Box(value=value).value is value
-    for value in [pathlib.Path("a"), np.dtype("f4"), slice(1, None), jax.sharding.PartitionSpec("x"), range(2)]:
+    for value in [
+        pathlib.Path("a"),
+        np.dtype("f4"),
+        slice(1, None),
+        jax.sharding.PartitionSpec("x"),
+        range(2),
+    ]:
         assert Box(value=value).value == value
 
 
 def test_five_seeds_give_one_treedef_and_one_trace():
     def make(seed, slope=0.1):
         init = jax.nn.initializers.normal(0.02)
-        return Box(fc=Dense(seed), act=lambda x: jnp.maximum(x, slope * x), init=init, f=functools.partial(max, 1))
+        return Box(
+            fc=Dense(seed), act=lambda x: jnp.maximum(x, slope * x), init=init, f=functools.partial(max, 1)
+        )
 
     traces = []
     call = jax.jit(lambda m: (traces.append(1), m.act(m.fc.bias))[1])
@@ -128,7 +152,9 @@ def test_five_seeds_give_one_treedef_and_one_trace():
     assert jax.tree.structure(make(0)) != jax.tree.structure(make(0, slope=0.2))
 
 
-@pytest.mark.parametrize("attribute", ["lambda x: outer(x)", "outer", "lambda x: [helper(v) for v in [x]][0]"])
+@pytest.mark.parametrize(
+    "attribute", ["lambda x: outer(x)", "outer", "lambda x: [helper(v) for v in [x]][0]"]
+)
 def test_redefining_a_helper_gives_the_new_result(attribute):
     names, call = {"Box": Box, "__name__": "cell"}, jax.jit(lambda m: m.act(1.0))
     exec(f"def outer(x): return helper(x)\ndef make(): return Box(act={attribute})", names)

@@ -21,7 +21,12 @@ def test_outputs_and_taps_come_by_path_with_one_value_per_call():
     shared, last = Dense(0), Tapped(1)
     out, values = nn.capture(call, Dense)(nn.Sequential(shared, shared, last))
     assert_close(
-        values, {"layers.0": [shared(X), shared(shared(X))], "layers.2": [out], "layers.2.input": [shared(shared(X))]}
+        values,
+        {
+            "layers.0": [shared(X), shared(shared(X))],
+            "layers.2": [out],
+            "layers.2.input": [shared(shared(X))],
+        },
     )
     assert_close(out, last(shared(shared(X))))
 
@@ -42,7 +47,9 @@ def test_capture_gives_auxiliary_losses_and_gradients_of_activations():
     model = nn.Sequential(Dense(0), Tapped(1))
     by_weight = nn.grad(lambda m: nn.capture(call)(m)[1]["layers.1.input"][0].sum())(model)["layers.0.weight"]
     assert_close(by_weight, nn.grad(lambda m: m(X).sum())(Dense(0))["weight"])
-    nudged = jax.grad(lambda d: nn.capture(call, edit={"layers.0": lambda y: y + d})(model)[0].sum())(jnp.zeros(2))
+    nudged = jax.grad(lambda d: nn.capture(call, edit={"layers.0": lambda y: y + d})(model)[0].sum())(
+        jnp.zeros(2)
+    )
     assert_close(nudged, jax.grad(lambda y: Dense(1)(y).sum())(Dense(0)(X)))
 
 
@@ -75,7 +82,10 @@ def test_captures_nest_and_survive_a_change_of_mode():
 )
 def test_values_leave_nnlibs_transforms(transform, shape):
     _, values = jax.jit(nn.capture(transform, Tapped))(Tapped(0))
-    assert {path: [v.shape for v in calls] for path, calls in values.items()} == {"": [shape], "input": [shape]}
+    assert {path: [v.shape for v in calls] for path, calls in values.items()} == {
+        "": [shape],
+        "input": [shape],
+    }
 
 
 @pytest.mark.parametrize(

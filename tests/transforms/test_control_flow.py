@@ -27,7 +27,10 @@ def loop(f, **options):
 
 # Each transform beside the plain Python that it must equal, masks and buffers included.
 FORMS = {
-    "scan": (lambda f: lambda x: nn.scan(lambda c, _: (f(c), None), x, length=2)[0], lambda f: lambda x: f(f(x))),
+    "scan": (
+        lambda f: lambda x: nn.scan(lambda c, _: (f(c), None), x, length=2)[0],
+        lambda f: lambda x: f(f(x)),
+    ),
     "while": (loop, lambda f: lambda x: f(f(x))),
     "bounded": (lambda f: loop(f, max_steps=3), lambda f: lambda x: f(f(x))),
     "taken": (lambda f: lambda x: nn.cond(x[0] < 1e9, f, jnp.cos, x), lambda f: f),
@@ -77,7 +80,9 @@ def test_control_flow_works_eagerly_and_without_jit():
         assert_close(nn.pure(lambda m: FORMS["scan"][0](m)(0.0))(Counter())[1].count, 2.0)
 
 
-@pytest.mark.parametrize("over", [lambda f, xs: nn.vmap(f)(xs), lambda f, xs: nn.scan(lambda c, x: (c, f(x)), 0, xs)[1]])
+@pytest.mark.parametrize(
+    "over", [lambda f, xs: nn.vmap(f)(xs), lambda f, xs: nn.scan(lambda c, x: (c, f(x)), 0, xs)[1]]
+)
 def test_each_lane_and_each_step_gets_its_own_mask(over):
     def masks(drop, xs):
         return jnp.concatenate([over(drop, xs), over(drop, xs), over(lambda x: over(drop, x[None])[0], xs)])
@@ -145,7 +150,9 @@ def test_in_axes_may_differ_inside_a_module():
     assert (model.own.count.tolist(), model.common.count) == ([1, 6], 1)
 
 
-@pytest.mark.parametrize("lane", [lambda n, x: setattr(n, "count", x), lambda n, x: nn.cond(x > 0, n, lambda x: x, x)])
+@pytest.mark.parametrize(
+    "lane", [lambda n, x: setattr(n, "count", x), lambda n, x: nn.cond(x > 0, n, lambda x: x, x)]
+)
 def test_a_closed_over_buffer_may_not_vary_by_lane(lane):
     with short_error(ValueError, r"buffer 'n\.count' another value in each lane.*named axis"):
         run(lambda m: nn.vmap(lambda x: lane(m.n, x))(jnp.arange(2.0)), Box(other=Counter(), n=Counter()))
@@ -155,7 +162,9 @@ def test_lanes_may_loop_for_different_times_beside_untouched_buffers():
     def lane(m, n):
         return nn.while_loop(lambda s: s[0] < n, lambda s: (s[0] + 1, m.noise(s[1])), (0, 0.0))
 
-    (steps, sums), _ = run(lambda m: nn.vmap(lambda n: lane(m, n))(jnp.arange(3)), Box(noise=Noise(), n=Counter()))
+    (steps, sums), _ = run(
+        lambda m: nn.vmap(lambda n: lane(m, n))(jnp.arange(3)), Box(noise=Noise(), n=Counter())
+    )
     assert steps.tolist() == [0, 1, 2]
     assert all_differ(sums)
 
@@ -164,10 +173,15 @@ def test_lanes_may_loop_for_different_times_beside_untouched_buffers():
 @pytest.mark.parametrize("max_steps", [None, 3])
 def test_a_predicate_may_not_write_or_draw(layer, match, max_steps):
     with short_error(RuntimeError, f"predicate.*may not write or draw.*{match}"):
-        run(lambda m: nn.while_loop(lambda x: m.layer(x) < 0, jnp.sin, 1.0, max_steps=max_steps), Box(layer=layer))
+        run(
+            lambda m: nn.while_loop(lambda x: m.layer(x) < 0, jnp.sin, 1.0, max_steps=max_steps),
+            Box(layer=layer),
+        )
 
 
-@pytest.mark.parametrize("enclose", [lambda f: f(), lambda f: nn.pure(lambda _: f())(Counter())], ids=["idle", "call"])
+@pytest.mark.parametrize(
+    "enclose", [lambda f: f(), lambda f: nn.pure(lambda _: f())(Counter())], ids=["idle", "call"]
+)
 @pytest.mark.parametrize(
     "transform",
     [
@@ -200,7 +214,10 @@ def test_a_bounded_loop_differentiates_lane_by_lane():
     assert slopes.tolist() == [1, 2**-3, 2**-20]
 
 
-@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit, lambda f: jax.jit(jax.grad(f)), lambda f: jax.vmap(f, axis_size=2, in_axes=None)])
+@pytest.mark.parametrize(
+    "wrap",
+    [lambda f: f, jax.jit, lambda f: jax.jit(jax.grad(f)), lambda f: jax.vmap(f, axis_size=2, in_axes=None)],
+)
 def test_running_out_of_steps_is_never_silent(wrap):
     with pytest.raises(Exception, match=r"ran out of steps.*after 3\. Raise max_steps"):
         jax.block_until_ready(wrap(lambda x: halve(x, 3))(9.0))
@@ -219,7 +236,13 @@ def test_a_bounded_loops_memory_grows_far_more_slowly_than_its_steps():
             step = lambda s: (s[0] + 1, jnp.tanh(s[1] * w))  # noqa: E731
             return nn.while_loop(lambda s: s[0] < steps, step, (0, w), max_steps=steps)[1].sum()
 
-        return jax.jit(jax.grad(loss)).lower(np.ones(4096, "float32")).compile().memory_analysis().temp_size_in_bytes
+        return (
+            jax.jit(jax.grad(loss))
+            .lower(np.ones(4096, "float32"))
+            .compile()
+            .memory_analysis()
+            .temp_size_in_bytes
+        )
 
     assert memory(4096) < 5 * memory(16)
 
@@ -229,7 +252,9 @@ def test_grad_gives_a_flat_dict_of_the_trainable_parameters():
     model = nn.freeze(nn.Sequential(shared, Dense(1), shared), "layers.1.weight")
     expected = nn.state(jax.grad(lambda m: m(x).sum())(model), nn.Param)
     assert_close(nn.grad(lambda m: m(x).sum())(model), expected)
-    (by_x, by_pair), aux = nn.grad(lambda p, x: (p[0](x).sum() * p[1], 7), (1, 0), True)((model, jnp.ones(())), x)
+    (by_x, by_pair), aux = nn.grad(lambda p, x: (p[0](x).sum() * p[1], 7), (1, 0), True)(
+        (model, jnp.ones(())), x
+    )
     assert (by_x.shape, aux, set(by_pair)) == ((2,), 7, {"1", *(f"0.{path}" for path in expected)})
 
 
@@ -260,7 +285,10 @@ def test_remat_of_a_block_with_a_python_bool_changes_nothing():
         return (y**2).sum(), y
 
     model = nn.Sequential(Dense(0), nn.BatchNorm(2), nn.Dropout(0.5))
-    results = [run(lambda m, wrap=wrap: nn.grad(loss, has_aux=True)(m, wrap), model) for wrap in (nn.remat, lambda f: f)]
+    results = [
+        run(lambda m, wrap=wrap: nn.grad(loss, has_aux=True)(m, wrap), model)
+        for wrap in (nn.remat, lambda f: f)
+    ]
     assert_close(*results)
 
 

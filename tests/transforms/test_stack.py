@@ -33,7 +33,10 @@ def test_a_stack_trains_as_a_sequential_does(tx, remat):
         opt, losses = jax.lax.scan(step, nn.Optimizer(model, tx, rng=0), length=3)
         return opt.model, losses
 
-    (stack, stack_losses), (plain, losses) = train(nn.Stack(blocks(), remat=remat)), train(nn.Sequential(*blocks()))
+    (stack, stack_losses), (plain, losses) = (
+        train(nn.Stack(blocks(), remat=remat)),
+        train(nn.Sequential(*blocks())),
+    )
     assert_close((nn.unstack(stack), stack_losses), (list(plain.layers), losses), tol=1e-4)
 
 
@@ -97,6 +100,14 @@ def test_capture_stacks_the_layers_outputs():
     assert_close(values, {"layers.fc": [jnp.stack([Dense(0)(X), Dense(1)(Dense(0)(X))])]})
 
 
+@pytest.mark.parametrize(("given", "computed"), [(jnp.float32, jnp.bfloat16), (jnp.bfloat16, jnp.float32)])
+def test_layers_may_change_the_dtype(given, computed):
+    layers = [nn.Linear(2, 2, key=seed, dtype=computed) for seed in range(3)]
+    stacked, plain = nn.Stack(layers)(X.astype(given)), nn.Sequential(*layers)(X.astype(given))
+    assert stacked.dtype == plain.dtype == computed
+    assert_close(stacked.astype("float32"), plain.astype("float32"), tol=float(jnp.finfo(computed).eps) * 2)
+
+
 def test_abstract_layers_stack_and_unstack():
     stack = nn.Stack(jax.eval_shape(lambda: [Dense(0), Dense(1)]))
     assert [stack.layers.bias.shape, nn.unstack(stack)[1].bias.shape] == [(2, 2), (2,)]
@@ -105,14 +116,31 @@ def test_abstract_layers_stack_and_unstack():
 @pytest.mark.parametrize(
     ("make", "kind", "match"),
     [
+        (
+            lambda: nn.Stack([nn.Linear(2, 3, key=0)])(X),
+            TypeError,
+            r"Stack must return.*\(6, 2\) into \(6, 3\)",
+        ),
         (lambda: nn.Stack([]), TypeError, "one or more modules"),
         (lambda: nn.Stack([jnp.sin]), TypeError, "one or more modules"),
         (lambda: nn.unstack(Dense(0)), TypeError, "got Dense"),
-        (lambda: nn.Stack([Dense(0), Dense(0, size=3)]), ValueError, r"0 and 1.*'weight' is Param float32\[2,2\]"),
+        (
+            lambda: nn.Stack([Dense(0), Dense(0, size=3)]),
+            ValueError,
+            r"0 and 1.*'weight' is Param float32\[2,2\]",
+        ),
         (lambda: nn.Stack([Box(rate=0.1), Box(rate=0.2)]), ValueError, r"'rate' is 0\.1 in one and 0\.2"),
         (lambda: nn.Stack([Dense(0)] * 2), ValueError, "cannot share.*extra argument"),
-        (lambda: nn.replace(nn.Stack(blocks()), {"layers.layers.0": Dense(0)}), ValueError, "depth 3.*map_modules"),
-        (lambda: nn.Sequential(nn.Stack(blocks()))(X), RuntimeError, r"BatchNorm at 'layers\.0\.layers\.layers\.1'"),
+        (
+            lambda: nn.replace(nn.Stack(blocks()), {"layers.layers.0": Dense(0)}),
+            ValueError,
+            "depth 3.*map_modules",
+        ),
+        (
+            lambda: nn.Sequential(nn.Stack(blocks()))(X),
+            RuntimeError,
+            r"BatchNorm at 'layers\.0\.layers\.layers\.1'",
+        ),
     ],
 )
 def test_misuse_is_named(make, kind, match):
