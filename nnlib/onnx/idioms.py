@@ -1,0 +1,288 @@
+"""Recognise formulas that ONNX has one operator for, whoever wrote them.
+
+Matching is by structure and never by a function's name, so a match cannot change the mathematics.
+A pattern is a tuple `(primitive, *operands)`, a list of alternatives, a number, or a string that captures
+a value. The operands of `add`, `mul`, `max` and `min` match in either order.
+"""
+
+import math
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from nnlib.onnx.program import Eqn, Program, Var
+from nnlib.onnx.registry import lookup
+from nnlib.onnx.sizes import is_static, kept_shape
+
+Found = dict[str, Any]
+# The name, inputs and parameters of an equation, or a value that is already there.
+Replacement = tuple[str, list[Var], dict[str, Any]] | Var | None
+Rule = Callable[..., Replacement]
+
+_ARITHMETIC = {"add": operator.add, "sub": operator.sub, "mul": operator.mul, "gt": operator.gt}
+_rules: dict[str, list[tuple[tuple[Any, ...], Rule]]] = {}
+
+
+def recognise(program: Program, opset: int) -> Program:
+    """Replace the last equation of each idiom. The rest of it is left for `prune`."""
+    same: dict[Var, Var] = {}
+    for eqn in program.eqns:
+        eqn.inputs = [same.get(var, var) for var in eqn.inputs]
+        match _first_replacement(eqn, opset):
+            case Var() as var:
+                same[eqn.outputs[0]] = var
+            case (name, inputs, params):
+                eqn.name, eqn.inputs, eqn.params = name, inputs, params
+    return Program(program.eqns, [same.get(var, var) for var in program.outputs])
+
+
+def _first_replacement(eqn: Eqn, opset: int) -> Replacement:
+    if eqn.name not in _rules or not jnp.issubdtype(eqn.outputs[0].dtype, jnp.floating):
+        return None
+    (out,) = eqn.outputs
+    for pattern, rule in _rules[eqn.name]:
+        for found in _match(pattern, out, {}):
+            new = rule(out, **found)
+            if isinstance(new, Var) or (new and lookup(new[0], opset)):
+                return new
+    return None
+
+
+def _match(pattern: Any, var: Var, found: Found) -> Iterator[Found]:
+    if isinstance(pattern, str):
+        if found.get(pattern, var) is var:
+            yield {**found, pattern: var}
+    elif isinstance(pattern, list):
+        for alternative in pattern:
+            yield from _match(alternative, var, found)
+    elif not isinstance(pattern, tuple):
+        value = _number(var)
+        if value is not None and math.isclose(value, float(var.dtype.type(pattern)), rel_tol=1e-6):
+            yield found
+    elif pattern[0] in ("reduce_sum", "reduce_max", "mean"):
+        # The reductions in one idiom all keep their axes, and these are the same axes.
+        eqn = _before_broadcast(var).producer
+        if eqn and eqn.name == pattern[0]:
+            axes = tuple(sorted(map(int, eqn.params["axes"])))
+            if found.get("axes", axes) == axes and var.shape == kept_shape(eqn.inputs[0].shape, axes):
+                yield from _match(pattern[1], eqn.inputs[0], {**found, "axes": axes})
+    elif eqn := var.producer:
+        name = f"power{eqn.params['y']}" if eqn.name == "integer_pow" else eqn.name
+        if name == pattern[0] and len(eqn.inputs) == len(pattern) - 1:
+            yield from _match_all(pattern[1:], eqn.inputs, found)
+            if name in ("add", "mul", "max", "min"):
+                yield from _match_all(pattern[1:], eqn.inputs[::-1], found)
+
+
+def _match_all(patterns: Sequence[Any], variables: Sequence[Var], found: Found) -> Iterator[Found]:
+    if not patterns:
+        yield found
+        return
+    for first in _match(patterns[0], variables[0], found):
+        yield from _match_all(patterns[1:], variables[1:], first)
+
+
+def _before_broadcast(var: Var) -> Var:
+    eqn = var.producer
+    if eqn and eqn.name in ("broadcast_in_dim", "reshape") and eqn.params.get("dimensions") is None:
+        return eqn.inputs[0]
+    return var
+
+
+def _scalar(var: Var, depth: int = 5) -> Any:
+    """The number or symbolic size that fills `var`, if a few steps back reveal one."""
+    if var.value is not None:
+        return np.asarray(var.value, var.dtype).item() if var.shape == () else None
+    eqn = var.producer
+    if eqn is None or depth == 0:
+        return None
+    if eqn.name == "dim_as_value":
+        return eqn.params["dim"]
+    widens = eqn.name == "convert_element_type" and jnp.issubdtype(var.dtype, jnp.floating)
+    if widens or eqn.name == "broadcast_in_dim":
+        return _scalar(eqn.inputs[0], depth - 1)
+    if eqn.name in _ARITHMETIC and var.shape == ():
+        a, b = (_scalar(operand, depth - 1) for operand in eqn.inputs)
+        if a is not None and b is not None and is_static(a, b):
+            return _ARITHMETIC[eqn.name](a, b)
+    return None
+
+
+def _number(var: Var) -> float | None:
+    value = _scalar(var)
+    return float(value) if value is not None and is_static(value) else None
+
+
+def _idiom(*patterns: tuple[Any, ...]) -> Callable[[Rule], Rule]:
+    def add(rule: Rule) -> Rule:
+        for pattern in patterns:
+            _rules.setdefault(pattern[0], []).append((pattern, rule))
+        return rule
+
+    return add
+
+
+def _product(a: Any, b: Any, c: Any) -> list[tuple[Any, ...]]:
+    return [("mul", a, ("mul", b, c)), ("mul", b, ("mul", a, c)), ("mul", c, ("mul", a, b))]
+
+
+def _square(x: Any) -> list[tuple[Any, ...]]:
+    return [("square", x), ("power2", x), ("mul", x, x)]
+
+
+def _over_root(x: Any, variance: Any) -> list[tuple[Any, ...]]:
+    padded = ("add", variance, "eps")
+    return [("mul", x, ("rsqrt", padded)), ("div", x, ("sqrt", padded))]
+
+
+def _elementwise(name: str, out: Var, x: Var, **params: Any) -> Replacement:
+    return (name, [x], params) if x.shape == out.shape and None not in params.values() else None
+
+
+@_idiom(("max", -math.inf, "x"))
+def _no_floor(out: Var, x: Var) -> Replacement:
+    return x if x.shape == out.shape else None
+
+
+@_idiom(("select_n", "which", "a", "b"))
+def _known_choice(out: Var, which: Var, a: Var, b: Var) -> Replacement:
+    choice = _number(which)
+    return None if choice is None else b if choice else a
+
+
+@_idiom(("div", "total", "count"))
+def _mean(out: Var, total: Var, count: Var) -> Replacement:
+    eqn, divisor = _before_broadcast(total).producer, _scalar(count)
+    if eqn is None or divisor is None or total.shape != out.shape:
+        return None
+    if eqn.name == "reduce_sum":
+        shape, axes = eqn.inputs[0].shape, eqn.params["axes"]
+        plain = total.producer is eqn or out.shape == kept_shape(shape, axes)
+        if plain and divisor == math.prod(shape[axis] for axis in axes) != 0:
+            return "mean", eqn.inputs, {"axes": axes}
+    return None
+
+
+@_idiom(("div", ("reduce_window_sum", "x"), "count"))
+def _window_mean(out: Var, x: Var, count: Var) -> Replacement:
+    assert out.producer is not None
+    total, counter = out.producer.inputs[0], count.producer
+    assert total.producer is not None
+    params = total.producer.params
+    if total.shape == out.shape and _number(count) == math.prod(params["window_dimensions"]):
+        return "window_mean", [x], params
+    if (
+        total.shape == out.shape
+        and counter
+        and counter.name == "reduce_window_sum"
+        and counter.params == params
+    ):
+        (ones,) = counter.inputs
+        sizes = zip(ones.shape, x.shape, params["window_dimensions"], params["padding"], strict=True)
+        if _number(ones) == 1 and all(a == b or (k == 1 and tuple(pad) == (0, 0)) for a, b, k, pad in sizes):
+            return "window_mean", [x, count], params
+    return None
+
+
+_SHIFTED = ("sub", "x", ("reduce_max", "x"))
+
+
+@_idiom(("div", ("exp", _SHIFTED), ("reduce_sum", ("exp", _SHIFTED))))
+def _softmax(out: Var, x: Var, axes: tuple[int, ...]) -> Replacement:
+    return ("softmax", [x], {"axis": axes[0]}) if len(axes) == 1 else None
+
+
+@_idiom(("sub", _SHIFTED, ("log", ("reduce_sum", ("exp", _SHIFTED)))))
+def _log_softmax(out: Var, x: Var, axes: tuple[int, ...]) -> Replacement:
+    return ("log_softmax", [x], {"axis": axes[0]}) if len(axes) == 1 else None
+
+
+_SCALED = [("mul", "x", math.sqrt(0.5)), ("div", "x", math.sqrt(2))]
+_ERF = ("erf", _SCALED)
+_ERFC = ("erfc", [("neg", _SCALED), ("mul", ("neg", "x"), math.sqrt(0.5))])
+_CUBIC = ("add", "x", ("mul", 0.044715, [("power3", "x"), ("mul", "x", _square("x"))]))
+
+
+@_idiom(*_product(0.5, "x", [("add", 1, _ERF), _ERFC]), ("div", ("mul", "x", ("add", 1, _ERF)), 2))
+def _gelu(out: Var, x: Var) -> Replacement:
+    return _elementwise("gelu", out, x, approximate="none")
+
+
+@_idiom(*_product(0.5, "x", ("add", 1, ("tanh", ("mul", math.sqrt(2 / math.pi), _CUBIC)))))
+def _tanh_gelu(out: Var, x: Var) -> Replacement:
+    return _elementwise("gelu", out, x, approximate="tanh")
+
+
+@_idiom(("max", "x", 0))
+def _relu(out: Var, x: Var) -> Replacement:
+    return _elementwise("relu", out, x)
+
+
+@_idiom(("min", ("max", "x", "low"), "high"), ("min", ("relu", "x"), "high"))
+def _clip(out: Var, x: Var, high: Var, low: Var | None = None) -> Replacement:
+    bounds = (_number(low) if low else 0.0, _number(high))
+    if bounds[0] is None or bounds[1] is None or not bounds[0] <= bounds[1]:
+        return None
+    return _elementwise("clip", out, x, bounds=bounds)
+
+
+@_idiom(("select_n", [("ge", "x", 0), ("gt", "x", 0)], ("mul", "slope", "x"), "x"))
+def _leaky_relu(out: Var, x: Var, slope: Var) -> Replacement:
+    return _elementwise("leaky_relu", out, x, alpha=_number(slope))
+
+
+@_idiom(("select_n", ("gt", "x", 0), ("mul", "alpha", ("expm1", ("select_n", ("gt", "x", 0), "x", 0))), "x"))
+def _elu(out: Var, x: Var, alpha: Var) -> Replacement:
+    return _elementwise("elu", out, x, alpha=_number(alpha))
+
+
+_GAP = ("sub", "x", 0)
+_SOFTPLUS = ("add", ("relu", "x"), ("log1p", ("exp", ("neg", ("abs", _GAP)))))
+
+
+@_idiom(("select_n", ("ne", _GAP, _GAP), _SOFTPLUS, ("add", "x", 0)))
+def _softplus(out: Var, x: Var) -> Replacement:
+    return _elementwise("softplus", out, x)
+
+
+_CENTRED = ("sub", "x", ("mean", "x"))
+_MOMENTS = ("sub", ("mean", _square("x")), _square(("mean", "x")))
+
+
+@_idiom(*_over_root(_CENTRED, [("mean", _square(_CENTRED)), _MOMENTS, ("relu", _MOMENTS)]))
+def _layer_norm(out: Var, x: Var, eps: Var, axes: tuple[int, ...]) -> Replacement:
+    return _elementwise("layer_norm", out, x, axes=axes, eps=_number(eps))
+
+
+@_idiom(*_over_root("x", ("mean", _square("x"))))
+def _rms_norm(out: Var, x: Var, eps: Var, axes: tuple[int, ...]) -> Replacement:
+    return (
+        _elementwise("rms_norm", out, x, axes=axes, eps=_number(eps)) if axes == (len(x.shape) - 1,) else None
+    )
+
+
+@_idiom(("mul", "normed", "term"))
+def _norm_weight(out: Var, normed: Var, term: Var) -> Replacement:
+    eqn = normed.producer
+    if eqn and eqn.name in ("layer_norm", "rms_norm") and len(eqn.inputs) == 1:
+        return _with_term(eqn, out, term)
+    return None
+
+
+@_idiom(("add", "normed", "term"))
+def _norm_bias(out: Var, normed: Var, term: Var) -> Replacement:
+    eqn = normed.producer
+    return _with_term(eqn, out, term) if eqn and eqn.name == "layer_norm" and len(eqn.inputs) == 2 else None
+
+
+def _with_term(norm: Eqn, out: Var, term: Var) -> Replacement:
+    """The norm with a weight or bias as one more input, if that has the shape of its trailing axes."""
+    first, weight = norm.params["axes"][0], _before_broadcast(term)
+    features = out.shape[first:]
+    trailing = len(features) == len(norm.params["axes"]) and out.shape == norm.outputs[0].shape
+    if trailing and term.shape == (1,) * first + features and math.prod(weight.shape) == math.prod(features):
+        return norm.name, [*norm.inputs, weight], norm.params
+    return None
