@@ -24,7 +24,7 @@ class Stream(NamedTuple):
     """Draw number n of a call is `fold_in(key, n)`, whichever transforms it happens in."""
 
     key: jax.Array
-    count: Cell
+    draws: Cell
 
 
 def nodes(tree: Any) -> list[tuple[str, Any]]:
@@ -54,7 +54,7 @@ def run_pure(fn: Callable[[M], T], model: M, key: jax.Array | None) -> tuple[T, 
     stream = running.stream
     if key is not None:
         stream = Stream(key, Cell("<key count>", 0))
-        cells.append(stream.count)
+        cells.append(stream.draws)
     with scope(cells, stream=stream, depth=running.depth + 1):
         return fn(private), rebuild(private)
 
@@ -120,11 +120,11 @@ def next_key() -> jax.Array:
         why = BORN_IN_CALL
     elif stream is None:
         why = "but the call has no rng. Pass rng= to nn.apply or nn.Optimizer, or use nn.eval_mode(model)."
-    elif not stream.count.is_writable():
+    elif not stream.draws.is_writable():
         why = RAW_TRANSFORM
     else:
-        stream.count.write(stream.count.value + 1)
-        return fold_in(stream.key, stream.count.value)
+        stream.draws.write(stream.draws.value + 1)
+        return fold_in(stream.key, stream.draws.value)
     raise RuntimeError(f"{label(caller())} draws a random key {why}")
 
 

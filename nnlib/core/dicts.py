@@ -123,7 +123,8 @@ def with_state(tree: T, *states: Mapping[str, Any]) -> T:
     Array([1., 1., 1.], dtype=float32)
     """
     graphdef, current = split(tree)
-    given, faults = _union(states), []
+    given = _union(states)
+    faults: list[tuple[str, str | None]] = []
     for path, x in given.items():
         if path not in current:
             faults.append((path, None))

@@ -35,7 +35,7 @@ def _original(value: Any) -> type:
     return cls.__bases__[1] if issubclass(cls, ReadOnly) else cls
 
 
-def contents(value: Any) -> tuple[dict[str, Any], dict[Any, Any]]:
+def contents(value: Any) -> tuple[dict[Any, Any], dict[Any, Any]]:
     """The attributes and the items of a list, a dict or a plain Python object."""
     attributes = dict(getattr(value, "__dict__", {}))
     for cls in type(value).__mro__:
@@ -121,4 +121,5 @@ def lock(tree: Any, is_leaf: Callable[[Any], bool]) -> Any:
         return ReadOnlyDict((k, lock(v, is_leaf)) for k, v in tree.items())
     children, treedef = _one_level(tree)
     node = treedef.unflatten(lock(child, is_leaf) for _, child in children)
-    return assemble(_read_only_node(type(node)), *contents(node)) if dataclasses.is_dataclass(node) else node
+    cls: Any = type(node)
+    return assemble(_read_only_node(cls), *contents(node)) if dataclasses.is_dataclass(node) else node

@@ -93,9 +93,10 @@ def _open(value: Any) -> tuple[Parts, Callable[[Parts], Any]] | None:
         return dict(enumerate(value)), lambda p: tuple.__new__(type(value), p.values())
     if _is_record(value):
         attributes, items = contents(value)
-        parts = {**attributes, **{(fingerprint(key),): item for key, item in items.items()}}
+        cls: Any = type(value)
+        parts = attributes | {(fingerprint(key),): item for key, item in items.items()}
         return parts, lambda p: assemble(
-            read_only(type(value)), {k: p[k] for k in attributes}, {k: p[(fingerprint(k),)] for k in items}
+            read_only(cls), {k: p[k] for k in attributes}, {k: p[(fingerprint(k),)] for k in items}
         )
     return None
 
@@ -158,7 +159,7 @@ def _mention(part: Any) -> str:
     return f" ({part})" if isinstance(part, str) and not part.startswith("__") else ""
 
 
-def fingerprint(value: Any, _open_ids: tuple[int, ...] = ()) -> Hashable:
+def fingerprint(value: Any, _open_ids: tuple[int, ...] = ()) -> Any:
     """A hashable key that is equal for values of the same type and content, as they are now."""
     cls = type(value)
     if cls in _ATOMS:

@@ -54,19 +54,19 @@ def vmap(
         # What is not mapped goes round JAX, so that the function writes to the very objects that were passed.
         passed = tuple(None if axis is None else arg for arg, axis in zip(args, axes, strict=True)), kwargs
         effects = Effects("nn.vmap", passed)
-        stream = running.stream if running.stream and running.stream.count.is_writable() else None
+        stream = running.stream if running.stream and running.stream.draws.is_writable() else None
         name = _LANE if axis_name is None else axis_name
 
         def call(lane: Any) -> Any:
             lane_args = [arg if axis is None else x for arg, axis, x in zip(args, axes, lane[0], strict=True)]
             if stream is None:
                 return fun(*lane_args, **lane[1])
-            key = fold_in(fold_in(stream.key, stream.count.value + 1), jax.lax.axis_index(name))
-            count = Cell(stream.count.path, 0)
+            key = fold_in(fold_in(stream.key, stream.draws.value + 1), jax.lax.axis_index(name))
+            count = Cell(stream.draws.path, 0)
             with scope([count], stream=Stream(key, count)):
                 out = fun(*lane_args, **lane[1])
             if count.written:
-                stream.count.write(stream.count.value + 1)
+                stream.draws.write(stream.draws.value + 1)
             return out
 
         axis_of = {}
