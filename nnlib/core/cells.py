@@ -10,10 +10,16 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
-from jax.extend.core import get_opaque_trace_state as current_trace
 
 # A user context is part of the key of each of JAX's trace caches, so a new value empties them.
 _epoch = jax.make_user_context(0)
+
+
+def current_trace() -> Any:
+    """A token that is equal under one and the same JAX trace."""
+    import jax.extend  # on use, as it takes longer to import than all of the core
+
+    return jax.extend.core.get_opaque_trace_state()
 
 
 class Cell:

@@ -111,9 +111,7 @@ def state(tree: Any, where: Filter = ...) -> State:
     >>> list(nn.state(nn.Linear(2, 3, key=0)))
     ['weight', 'bias']
     """
-    entries = walk(tree)
-    found = arrays(entries)
-    return {e.path: e.value for e in (found if where is ... else select(entries, where))}
+    return {e.path: e.value for e in select(walk(tree), where)}
 
 
 def with_state(tree: T, *states: Mapping[str, Any]) -> T:

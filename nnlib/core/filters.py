@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 from nnlib.core.compare import nearest
-from nnlib.core.graph import Entry
+from nnlib.core.graph import Entry, arrays
 from nnlib.core.kinds import Kind
 from nnlib.core.layout import MODULE, Node, show_static
 
@@ -92,8 +92,10 @@ def _match(entries: list[Entry], where: Filter, modules: bool, below: bool) -> l
 
 def select(entries: list[Entry], where: Filter) -> list[Entry]:
     """The arrays that `where` takes, each under its first path. A predicate is asked about arrays."""
+    if where is ... or type(where) is Kind:  # the usual filters need no look at the modules above
+        return [e for e in arrays(entries) if where is ... or e.role is where]
     hits = _match(entries, where, modules=False, below=True)
-    return [e for i, e in enumerate(entries) if hits[i] and e.first == i and type(e.role) is Kind]
+    return [e for e in arrays(entries) if hits[e.first]]
 
 
 def select_modules(entries: list[Entry], where: Filter, *, below: bool = False) -> list[Entry]:

@@ -1,5 +1,6 @@
 """Walking and copying any pytree of modules, by dotted path."""
 
+import functools
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -21,11 +22,16 @@ class Entry(NamedTuple):
     stacked: int  # how many Stacks it is in, each of which gives its arrays a leading axis
 
 
+_entry = functools.partial(tuple.__new__, Entry)  # twice as quick as Entry(...), which `split` feels
+
+
 def _loose_role(value: Any) -> Role:
     """Outside any module, an array is what `jax.grad` takes it for."""
+    if isinstance(value, Node):
+        return MODULE
     if isinstance(value, ARRAY_TYPES):
         return Param if is_inexact(value) else Buffer
-    return MODULE if isinstance(value, Node) else STATIC
+    return STATIC
 
 
 def _places(node: Node, statics: bool) -> Iterator[tuple[Slot, Any]]:
@@ -41,33 +47,31 @@ def walk(tree: Any, *, statics: bool = False) -> list[Entry]:
     entries: list[Entry] = []
     seen: dict[int, int] = {}
 
-    def visit(path: str, value: Any, role: Role, parent: int, first: int, stacked: int) -> None:
+    def visit(path: str, node: Any, parent: int, stacked: int) -> None:
         here = len(entries)
-        if role != MODULE or not isinstance(value, Node):
-            entries.append(Entry(path, value, role, parent, first, stacked))
-            return
-        first = seen.setdefault(id(value), here)
-        entries.append(Entry(path, value, role, parent, first, stacked))
+        first = seen.setdefault(id(node), here)
+        entries.append(_entry((path, node, MODULE, parent, first, stacked)))
         if first < start:
             raise ValueError(
-                f"{entries[first].path!r} and {path!r} are one {type(value).__name__}, but no module holds both, "
+                f"{entries[first].path!r} and {path!r} are one {type(node).__name__}, but no module holds both, "
                 "so JAX would untie them. Put both in one parent module, or nn.clone one."
             )
-        prefix, stacked = path + "." if path else "", stacked + value.__stacked__
-        for slot, item in _places(value, statics):
-            if statics or slot.role != STATIC:
+        prefix, stacked = path + "." if path else "", stacked + node.__stacked__
+        for slot, item in _places(node, statics):
+            if slot.role is MODULE and isinstance(item, Node):
+                visit(prefix + slot.path, item, here, stacked)
+            elif statics or slot.role is not STATIC:
                 # A shared module's entries repeat in the same order, so each is as far from its first.
-                visit(prefix + slot.path, item, slot.role, here, first + len(entries) - here, stacked)
+                origin = len(entries) if first == here else entries[first + len(entries) - here].first
+                entries.append(_entry((prefix + slot.path, item, slot.role, here, origin, stacked)))
 
     roots = [((), tree)] if isinstance(tree, Node) else jax.tree.leaves_with_path(tree, is_leaf=is_node)
     for keys, value in roots:
         start, role = len(entries), _loose_role(value)
-        if statics or role != STATIC:
-            visit(dotted(keys), value, role, -1, start, 0)
-    # The step above leads to an earlier path, which inside nested sharing may not be the first.
-    for i, entry in enumerate(entries):
-        if entry.first != i and entries[entry.first].first != entry.first:
-            entries[i] = entry._replace(first=entries[entry.first].first)
+        if role is MODULE:
+            visit(dotted(keys), value, -1, 0)
+        elif statics or role is not STATIC:
+            entries.append(Entry(dotted(keys), value, role, -1, start, 0))
     return entries
 
 

@@ -60,8 +60,12 @@ class Slot:
 
     def __reduce__(self) -> Any:
         if self.role != STATIC:
-            return Slot, (self.path, self.role)
+            return _unpickled_slot, (self.path, None if self.role is MODULE else self.role)
         return Slot.static, (self.path, picklable(self.value))
+
+
+def _unpickled_slot(path: str, kind: Kind | None) -> Slot:
+    return Slot(path, kind or MODULE)  # roles compare by identity, which a pickled string loses
 
 
 # Among the children of a container a static slot is no leaf, and it unflattens to its value.

@@ -1,5 +1,6 @@
 """Static values: a private, read-only snapshot of each, and a fingerprint that compares them by value."""
 
+import builtins
 import dataclasses
 import dis
 import enum
@@ -87,7 +88,7 @@ def _open(value: Any) -> tuple[Parts, Callable[[Parts], Any]] | None:
     if isinstance(value, types.MethodType):
         return {"func": value.__func__, "self": value.__self__}, lambda p: types.MethodType(*p.values())
     if isinstance(value, functools.partial):
-        parts = {"func": value.func, "args": value.args, "keywords": value.keywords}
+        parts: Parts = {"func": value.func, "args": value.args, "keywords": value.keywords}
         return parts, lambda p: type(value)(p["func"], *p["args"], **p["keywords"])
     if type(value) is tuple or (isinstance(value, tuple) and hasattr(value, "_fields")):
         return dict(enumerate(value)), lambda p: tuple.__new__(type(value), p.values())
@@ -112,9 +113,7 @@ def _globals(fn: Any) -> Parts:
     if not isinstance(fn, types.FunctionType) or _from_library(fn):
         return {}
     # A name that is not defined yet will mean whatever this namespace comes to hold.
-    names = [
-        name for name in _global_names(fn.__code__) if name in fn.__globals__ or name not in fn.__builtins__
-    ]  # type: ignore[attr-defined]
+    names = [n for n in _global_names(fn.__code__) if n in fn.__globals__ or not hasattr(builtins, n)]
     return {name: fn.__globals__.get(name, _Identity(fn.__globals__)) for name in names}
 
 
