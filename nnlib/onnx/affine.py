@@ -68,7 +68,7 @@ def absorb_affine(g: Builder, node: Any) -> Value | None:
     if array is not None:
         weight.const_value = ir.Tensor(array, name=weight.name)
     shifts = [c for step, c in run if step.op_type in ("Add", "Sub")]
-    extra = [_bias(g, bias, shifts)] if shifts else []
+    extra = [_merged(g, bias, shifts)] if shifts else []
     if node.op_type == "MatMul":
         result = g.op("MatMul", x, weight, shape=g.shape(y))
         result = g.op("Add", result, *extra) if extra else result
@@ -78,13 +78,35 @@ def absorb_affine(g: Builder, node: Any) -> Value | None:
     return None
 
 
-def _bias(g: Builder, array: np.ndarray, shifts: list[Any]) -> Value:
-    """The merged bias, in the place and under the name of the last one that nothing else uses."""
-    for c in reversed(shifts):
+def _merged(g: Builder, array: np.ndarray, parts: list[Any]) -> Value:
+    """`array`, in the place and under the name of the last of its parts that nothing else uses."""
+    for c in reversed(parts):
         if "weight" in c.meta and used_once(c):
             c.const_value, c.shape = ir.Tensor(array, name=c.name), ir.Shape(array.shape)
             return c
     return g.constant(array)
+
+
+def use_batch_norm(g: Builder, node: Any) -> Value | None:
+    """A BatchNorm with no layer before it to merge into becomes one node, where its features are on axis 1."""
+    if node.op_type != "Sub" or any(x.shape is None for x in node.inputs):
+        return None
+    (x, mean), (y,) = node.inputs, node.outputs
+    if len(g.shape(x)) < 2 or x.shape != y.shape or dtype_of(y) != np.float32 or mean.const_value is None:
+        return None
+    features = g.shape(x)[1]
+    if mean.const_value.size != features or not _per_feature(g, mean, y, 1) or "weight" not in mean.meta:
+        return None
+    if not (run := _run_after(g, y, 1, ("Add", "Mul", "Div"))):
+        return None
+    terms = [
+        _merged(g, array.astype(np.float32), [c for step, c in run if (step.op_type == "Add") == is_shift])
+        for is_shift, array in enumerate(_compose(run, features))
+    ]
+    centre = _merged(g, mean.const_value.numpy().reshape(-1), [mean])
+    variance = g.constant(np.ones(features, np.float32))  # the scale has the true one in it
+    replace(run[-1][0], g.op("BatchNormalization", x, *terms, centre, variance, shape=g.shape(y), epsilon=0.0))
+    return None
 
 
 def _compose(run: list[tuple[Any, Value]], features: int) -> tuple[np.ndarray, np.ndarray]:

@@ -19,7 +19,7 @@ _PREDICATES = {"Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "IsN
 ELEMENTWISE = _PREDICATES | {
     *("Add", "Sub", "Mul", "Div", "Mod", "Pow", "Max", "Min", "Clip", "Where", "Cast", "Neg", "Abs", "Sign"),
     *("Floor", "Ceil", "Round", "Sqrt", "Reciprocal", "Exp", "Log", "Erf", "Sin", "Cos", "Tan", "Asin"),
-    *("Acos", "Atan", "Sinh", "Cosh", "Tanh", "Asinh", "Acosh", "Atanh", "Sigmoid", "Relu", "LeakyRelu"),
+    *("Acos", "Atan", "Sinh", "Cosh", "Tanh", "Asinh", "Acosh", "Atanh", "Sigmoid", "Relu", "PRelu", "LeakyRelu"),
     *("Elu", "Gelu", "Softplus", "Softsign", "And", "Or", "Xor", "Not", "BitShift", "BitwiseAnd"),
     *("BitwiseOr", "BitwiseXor", "BitwiseNot"),
 }
@@ -170,7 +170,7 @@ class Builder:
     def _operand(self, x: Any, dtype: Any) -> Any:
         if x is None or isinstance(x, Value):
             return x
-        return self.vector(x) if isinstance(x, list | tuple) else self.constant(x, dtype)
+        return self.vector(x) if isinstance(x, list | tuple | range) else self.constant(x, dtype)
 
     def _fold(self, op_type: str, inputs: Any, outputs: Any, attrs: dict[str, Any]) -> Value | None:
         """Compute a small constant at once, so that handlers can see indices and divisors."""

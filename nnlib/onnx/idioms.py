@@ -231,6 +231,8 @@ def _clip(out: Var, x: Var, high: Var, low: Var | None = None) -> Replacement:
 
 @_idiom(("select_n", [("ge", "x", 0), ("gt", "x", 0)], ("mul", "slope", "x"), "x"))
 def _leaky_relu(out: Var, x: Var, slope: Var) -> Replacement:
+    if _number(slope) is None:
+        return "prelu", [x, slope], {}
     return _elementwise("leaky_relu", out, x, alpha=_number(slope))
 
 

@@ -18,6 +18,11 @@ def _activation(g: Lowering, eqn: Eqn, x: Value) -> Value:
     return g.op(_ACTIVATIONS[eqn.name], x, **eqn.params)
 
 
+@register("prelu")
+def _prelu(g: Lowering, eqn: Eqn, x: Value, slope: Value) -> list[Value]:
+    return g.node("PRelu", [x, g.compact(slope)], [(g.shape(x), dtype_of(x))])
+
+
 @register("clip")
 def _clip(g: Lowering, eqn: Eqn, x: Value) -> Value:
     return g.op("Clip", x, *eqn.params["bounds"])
