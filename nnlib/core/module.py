@@ -2,8 +2,10 @@
 
 import abc
 import inspect
+import operator
+import types
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -97,8 +99,14 @@ class Module(Node, metaclass=_ModuleType):
 
     training: bool = True
 
+    # IPython's autoreload copies a new class's attributes to the old one, then sets `__class__` on the old
+    # instances, which would part them from their treedefs. So they keep their type, and only pass for the new.
+    __class__ = property(operator.attrgetter("__newest__.cls"), lambda self, cls: None)  # type: ignore[assignment]
+    __newest__: ClassVar[types.SimpleNamespace]
+
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
+        cls.__newest__ = types.SimpleNamespace(cls=cls)
         pytree.register(cls)
 
     def __repr__(self) -> str:
@@ -127,6 +135,7 @@ class Module(Node, metaclass=_ModuleType):
             return super().__getattribute__(name)  # raises the real error, even from inside a property
 
 
+Module.__newest__ = types.SimpleNamespace(cls=Module)
 pytree.register(Module)
 
 

@@ -43,7 +43,7 @@ def is_importable(value: Any) -> bool:
     return found is value
 
 
-def _from_library(value: Any) -> bool:
+def from_library(value: Any) -> bool:
     return (value.__module__ or "").partition(".")[0] in _LIBRARIES
 
 
@@ -58,7 +58,7 @@ def _is_record(value: Any) -> bool:
     if isinstance(value, list | dict | types.SimpleNamespace) or dataclasses.is_dataclass(value):
         return True
     if type(value).__new__ is not object.__new__ or (
-        _from_library(type(value)) and isinstance(value, Hashable)
+        from_library(type(value)) and isinstance(value, Hashable)
     ):
         return False
     # An object with nothing in it is a sentinel, whose identity is all that matters.
@@ -110,7 +110,7 @@ def _global_names(code: types.CodeType) -> tuple[str, ...]:
 
 
 def _globals(fn: Any) -> Parts:
-    if not isinstance(fn, types.FunctionType) or _from_library(fn):
+    if not isinstance(fn, types.FunctionType) or from_library(fn):
         return {}
     # A name that is not defined yet will mean whatever this namespace comes to hold.
     names = [n for n in _global_names(fn.__code__) if n in fn.__globals__ or not hasattr(builtins, n)]

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 
 from nnlib.core import Module
-from nnlib.core.static import _from_library
+from nnlib.core.static import from_library
 
 _code_seen: weakref.WeakKeyDictionary[type, set[types.CodeType]] = weakref.WeakKeyDictionary()
 
@@ -31,7 +31,7 @@ def _code_of(cls: type) -> set[types.CodeType]:
     while pending:
         fn = pending.pop()
         fn = fn.fget if isinstance(fn, property) else fn.__func__ if isinstance(fn, staticmethod) else fn
-        if isinstance(fn, types.FunctionType) and not _from_library(fn) and fn.__code__ not in found:
+        if isinstance(fn, types.FunctionType) and not from_library(fn) and fn.__code__ not in found:
             found.add(fn.__code__)
             names = _names(fn.__code__)
             named = [fn.__globals__.get(name) for name in names]
@@ -42,7 +42,7 @@ def _code_of(cls: type) -> set[types.CodeType]:
 
 def _drop_stale_traces(*_: Any) -> None:
     """JAX keys a trace on the class, not on its code, so it would go on running the old code."""
-    now = {cls: _code_of(cls) for cls in _subclasses(Module) if not _from_library(cls)}
+    now = {cls: _code_of(cls) for cls in _subclasses(Module) if not from_library(cls)}
     if any(not _code_seen.get(cls, code) <= code for cls, code in now.items()):
         jax.clear_caches()
     _code_seen.update(now)
