@@ -1,0 +1,145 @@
+"""Named arrays stored in few buffers. JAX's dispatch costs time for each buffer, whatever its size."""
+
+import functools
+import math
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.sharding import NamedSharding, PartitionSpec
+
+from nnlib.core.sharding import constrain
+
+LARGEST_PACKED = 1 << 14  # elements; copying a larger array in and out costs more than its own buffer does
+
+Arrays = dict[str, Any]
+Bin = tuple[str, ...]  # the names of the arrays in one buffer; one that is alone keeps its shape
+
+
+class Spec(NamedTuple):
+    """What is known of an array before it exists."""
+
+    shape: tuple[int, ...]
+    dtype: Any
+    sharding: NamedSharding | None  # on an abstract mesh
+
+    @property
+    def is_key(self) -> bool:
+        return jax.dtypes.issubdtype(self.dtype, jax.dtypes.prng_key)
+
+    @property
+    def stored_shape(self) -> tuple[int, ...]:
+        return self.shape + _key_shape(self.dtype) if self.is_key else self.shape
+
+    @property
+    def is_packable(self) -> bool:
+        is_whole = self.sharding is None or all(entry is None for entry in self.sharding.spec)
+        return is_whole and math.prod(self.shape) <= LARGEST_PACKED
+
+
+@functools.cache
+def _key_shape(dtype: Any) -> tuple[int, ...]:
+    return jax.eval_shape(jax.random.key_data, jax.ShapeDtypeStruct((), dtype)).shape
+
+
+def join(arrays: Sequence[jax.Array], batch: tuple[int, ...] = ()) -> jax.Array:
+    """The arrays as a buffer holds them. `batch` is the leading axes that a vmap left on each."""
+    if len(arrays) == 1:
+        return arrays[0]
+    flat = [lax.reshape(x, (*batch, math.prod(x.shape[len(batch) :]))) for x in arrays]
+    # XLA would fuse the concatenation with all that makes or uses it, which is slow to compile and to run.
+    return lax.optimization_barrier(lax.concatenate(lax.optimization_barrier(flat), len(batch)))
+
+
+class Layout:
+    """Which buffer holds each array. Small arrays of one group and one dtype share a buffer."""
+
+    def __init__(self, specs: Mapping[str, Spec], groups: Mapping[str, Hashable]) -> None:
+        members: dict[Hashable, list[str]] = {}
+        for name, spec in specs.items():
+            dtype = jnp.dtype("int32") if spec.is_key else spec.dtype
+            members.setdefault((groups.get(name), dtype) if spec.is_packable else name, []).append(name)
+        self.specs = dict(specs)
+        self.bins: tuple[Bin, ...] = tuple(map(tuple, members.values()))
+        self.bin_of = {name: names for names in self.bins for name in names}
+
+    def sharding(self, names: Bin) -> NamedSharding | None:
+        sharding = self.specs[names[0]].sharding
+        return sharding if sharding is None or len(names) == 1 else sharding.update(spec=PartitionSpec())
+
+    def shape(self, names: Bin) -> tuple[int, ...]:
+        shapes = [self.specs[name].stored_shape for name in names]
+        return shapes[0] if len(names) == 1 else (sum(map(math.prod, shapes)),)
+
+    def pack(self, names: Bin, arrays: Mapping[str, Any], batch: tuple[int, ...] = ()) -> jax.Array:
+        def stored(name: str) -> jax.Array:
+            # Typed keys dispatch slowly and cannot cross processes. As int32 they share the counts' buffer.
+            if self.specs[name].is_key:
+                return lax.bitcast_convert_type(jax.random.key_data(arrays[name]), jnp.int32)
+            return jnp.asarray(arrays[name], self.specs[name].dtype)
+
+        return join([stored(name) for name in names], batch)
+
+    def unpack(self, names: Bin, buffer: jax.Array) -> Arrays:
+        specs, parts = [self.specs[name] for name in names], [buffer]
+        if len(names) > 1:
+            parts = list(lax.split(buffer, [math.prod(s.stored_shape) for s in specs], buffer.ndim - 1))
+            parts = [lax.reshape(x, x.shape[:-1] + s.stored_shape) for x, s in zip(parts, specs, strict=True)]
+            parts = lax.optimization_barrier(parts)
+        return {
+            name: jax.random.wrap_key_data(lax.bitcast_convert_type(x, jnp.uint32), dtype=s.dtype)
+            if s.is_key
+            else x
+            for name, x, s in zip(names, parts, specs, strict=True)
+        }
+
+
+class Store:
+    """A layout with its buffers. It unpacks a buffer when an array in it is first read."""
+
+    def __init__(self, layout: Layout, buffers: Sequence[Any]) -> None:
+        self.layout = layout
+        self.buffers = dict(zip(layout.bins, buffers, strict=True))
+        self._read: Arrays = {}
+
+    def __getitem__(self, name: str) -> jax.Array:
+        if name not in self._read:
+            names = self.layout.bin_of[name]
+            self._read.update(self.layout.unpack(names, self.buffers[names]))
+        return self._read[name]
+
+    @property
+    def batch(self) -> tuple[int, ...]:
+        """The leading axes of buffers that came out of a vmap or a scan."""
+        names, buffer = next(iter(self.buffers.items()))
+        return buffer.shape[: buffer.ndim - len(self.layout.shape(names))]
+
+    def describe(self, name: str) -> jax.ShapeDtypeStruct:
+        """The type and the placement of an array, also when the buffers are abstract."""
+        names, spec = self.layout.bin_of[name], self.layout.specs[name]
+        buffer, shape = self.buffers[names], self.batch + spec.shape
+        sharding = jax.typeof(buffer).sharding if isinstance(buffer, jax.core.Tracer) else buffer.sharding
+        if isinstance(sharding, NamedSharding):
+            kept = tuple(sharding.spec)[: len(shape if len(names) == 1 else self.batch)]
+            sharding = None if sharding.mesh.empty else sharding.update(spec=PartitionSpec(*kept))
+        return jax.ShapeDtypeStruct(shape, spec.dtype, sharding=sharding)
+
+    def replace(self, arrays: Mapping[str, Any], buffers: Mapping[Bin, jax.Array] | None = None) -> "Store":
+        """A store with some arrays, and some whole buffers, swapped."""
+        new = self.buffers | dict(buffers or {})
+        for names in dict.fromkeys(self.layout.bin_of[name] for name in arrays):
+            members = {name: arrays[name] if name in arrays else self[name] for name in names}
+            new[names] = self.layout.pack(names, members, self.batch)
+        for names, old in self.buffers.items():
+            sharding = self.layout.sharding(names)
+            # Left alone, XLA may return a buffer placed otherwise than it came, and the step compiles again.
+            is_there = sharding is not None and jax.typeof(old).sharding.mesh == sharding.mesh
+            if is_there and new[names] is not old and not self.batch:
+                new[names] = constrain(new[names], sharding)
+        return Store(self.layout, list(new.values()))
+
+    def copies(self) -> tuple[jax.Array, ...]:
+        """Buffers that alias nothing, so that donating them is safe. Under jit the copies cost nothing."""
+        return tuple(map(jnp.copy, self.buffers.values()))
