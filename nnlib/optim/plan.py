@@ -147,7 +147,7 @@ def _initial_buffers(plan: Plan, init: Program, constants: list[Any], given: Arr
 
 def _abstract_buffers(plan: Plan, make: Callable[[Arrays], Any], given: Arrays) -> tuple[Any, ...]:
     """`jax.eval_shape` would forget the devices, and any placement on Auto axes."""
-    meshes = [x.sharding.mesh for x in given.values() if isinstance(x.sharding, jax.NamedSharding)]
+    meshes = [x.sharding.mesh for x in given.values() if sharding_of(x) is not None]
     shardings = map(plan.layout.sharding, plan.layout.bins)
     return tuple(
         jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding and sharding.update(mesh=meshes[0]))
