@@ -23,6 +23,29 @@ def cold_start(library: str, stacked: bool, layers: int) -> float:
     return harness.time_calls(lambda: from_scratch(workload).step())
 
 
+def tabulate(samples: dict[tuple[str, str], list[float]], layers: int) -> Table:
+    """The table of the times of each library and form."""
+    table = Table(
+        "First step",
+        f"From construction to the first finished step of the small transformer with {layers} "
+        "layers, in a new process with no compilation cache. NNX runs `optax.adamw` under `nnx.jit`, with "
+        "its blocks in a list or under `nnx.scan`.",
+        against={"NNX, list": ["NNX, list"], "NNX, scan": ["NNX, scan"]},
+    )
+    cases = {
+        "list": {"nnlib": ("nnlib", "list"), "NNX, list": ("flax", "list")},
+        "Stack and fused_adamw": {
+            "nnlib": ("nnlib", "stack"),
+            "NNX, list": ("flax", "list"),
+            "NNX, scan": ("flax", "stack"),
+        },
+    }
+    for case, runs in cases.items():
+        if row := {heading: samples[run] for heading, run in runs.items() if run in samples}:
+            table.rows[case] = row
+    return table
+
+
 def main(argv: list[str] | None = None) -> None:
     parser = harness.arguments(__doc__)
     parser.add_argument("--sides", nargs="+", choices=["nnlib", "flax"], default=["nnlib", "flax"])
@@ -36,20 +59,7 @@ def main(argv: list[str] | None = None) -> None:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
             seconds = process.submit(cold_start, library, form == "stack", options.layers).result()
         samples[library, form].append(seconds)
-
-    table = Table(
-        "First step",
-        f"From construction to the first finished step of the small transformer with {options.layers} "
-        "layers, in a new process with no compilation cache. NNX runs `optax.adamw` under `nnx.jit`, with "
-        "its blocks in a list or under `nnx.scan`.",
-        against={"NNX, list": ["NNX, list"], "NNX, scan": ["NNX, scan"]},
-    )
-    for form in options.forms:
-        runs = {"nnlib": ("nnlib", form), "NNX, list": ("flax", "list")}
-        if form == "stack":
-            runs["NNX, scan"] = ("flax", form)
-        case = "list" if form == "list" else "Stack and fused_adamw"
-        table.rows[case] = {heading: samples[run] for heading, run in runs.items() if run in samples}
+    table = tabulate(samples, options.layers)
     print(targets.markdown(harness.report("first_step", [table], save=options.save)))
 
 

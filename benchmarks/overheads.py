@@ -5,6 +5,7 @@ python -m benchmarks.overheads --only eager split
 """
 
 import argparse
+import compileall
 import subprocess
 import sys
 from collections.abc import Callable
@@ -83,6 +84,7 @@ def growth(options: argparse.Namespace) -> Table:
 
 
 def imports(options: argparse.Namespace) -> Table:
+    compileall.compile_dir(nn.__path__[0], quiet=1)  # As pip does when it installs a package.
     packages = {"nnlib": "nnlib", "flax": "flax.nnx", "equinox": "equinox"}
     present = [name for name in options.sides if name in packages and sides.load(name)]
     row = {sides.LIBRARIES[name]: [] for name in present}

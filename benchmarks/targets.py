@@ -64,7 +64,7 @@ def markdown(tables: Iterable[Table]) -> str:
     lines = [["", "target", "measured", ""]]
     for target in TARGETS:
         table = by_title.get(target.title)
-        ratios = table.ratios(target.heading) if table else {}
+        ratios = table.ratios(target.heading) if table and target.heading in table.against else {}
         if values := [ratio for case, ratio in ratios.items() if re.match(target.cases, case)]:
             value = target.summary(values)
             lines.append(

@@ -148,6 +148,9 @@ def settings(name: str, size: str) -> dict[str, int]:
 
 
 def make(name: str, size: str, **overrides: int) -> Workload:
+    names = inspect.signature(WORKLOADS[name][0]).parameters
+    if unknown := overrides.keys() - names:
+        raise SystemExit(f"{name} has no size {min(unknown)!r}, only {', '.join(names)}")
     return WORKLOADS[name][0](**settings(name, size) | overrides)
 
 
