@@ -173,7 +173,7 @@ class KeyValueCache(Module):
         if is_too_long or self.on_full == "raise":
             fail_if(
                 is_too_long or self.length + time > slots,
-                f"{label(self)} is full: its {slots} slots cannot take {time} more. "
+                f"A KeyValueCache is full: its {slots} slots cannot take {time} more. "
                 "Pass a larger max_length to nn.with_cache.",
             )
         new = keys, values, jnp.ones((*batch, time), bool) if mask is None else mask
