@@ -5,6 +5,7 @@ from functools import partial
 import jax
 
 import nnlib as nn
+from tests.layers import seq_rows
 from tests.layers.row import Row
 
 
@@ -26,7 +27,7 @@ def sequential(key, **types):
 
 def stack(key, **types):
     keys = nn.Keys(key)
-    return nn.Stack([nn.Linear(4, 4, key=keys, **types) for _ in range(2)])
+    return nn.Stack([nn.Linear(4, 4, key=keys, **types) for _ in range(3)])
 
 
 weightless = partial(keyless, row={"typed": False})
@@ -57,7 +58,8 @@ TABLE = [
     Row("Sequential", sequential, (4,)),
     keyed("MLP", (4,), 4, 8, 6),
     Row("Stack", stack, (4,)),
+    *seq_rows.ROWS,
 ]
 
 # Exported modules that map no input to an output, and have tests of their own.
-NOT_LAYERS = set()
+NOT_LAYERS = seq_rows.NOT_LAYERS
