@@ -16,6 +16,7 @@ from nnlib.core.keys import Keys
 from nnlib.core.keys import as_key as as_key
 from nnlib.core.kinds import Buffer, Frozen, Param
 from nnlib.core.module import Module
+from nnlib.core.sharding import shard
 from nnlib.core.static import fingerprint as fingerprint
 from nnlib.core.surgery import map_modules, replace
 from nnlib.core.switches import clone, eval_mode, freeze, train_mode, unfreeze
@@ -39,6 +40,7 @@ __all__ = [
     "next_key",
     "pure",
     "replace",
+    "shard",
     "split",
     "state",
     "train_mode",
