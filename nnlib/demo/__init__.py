@@ -1,0 +1,1 @@
+"""`python -m nnlib.demo` trains a small convolutional network on handwritten digits."""

@@ -1,0 +1,3 @@
+from nnlib.demo.digits import main
+
+main()
