@@ -9,7 +9,6 @@ A benchmark is a module that builds tables and reports them:
 
 import argparse
 import dataclasses
-import gc
 import importlib
 import json
 import os
@@ -73,7 +72,6 @@ def time_sides(sides: Mapping[str, Callable[[], Any]], *, seconds: float = 0.3, 
 
     names = list(sides)
     samples: Row = {name: [] for name in names}
-    gc.collect()
     for turn in range(rounds):
         first = turn % len(names)
         for name in names[first:] + names[:first]:

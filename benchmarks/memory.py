@@ -65,7 +65,9 @@ def measure(options: argparse.Namespace) -> list[Table]:
 
 
 def main() -> None:
-    parser = steps.selection(__doc__, ["transformer", "cnn"], ["nnlib", "flax", "equinox", "jax", "torch"])
+    parser = steps.selection(
+        __doc__, ["transformer", "cnn"], ["nnlib", "logits", "flax", "equinox", "jax", "torch"]
+    )
     options = parser.parse_args()
     if _GLIBC:  # Give large blocks back as they are freed, or the next step would reuse them unseen.
         ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 64 * 1024)

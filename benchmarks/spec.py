@@ -104,6 +104,23 @@ class Residual:
 
 
 @dataclass
+class TransformerBlock:
+    """A pre-norm block, which nnlib has as one layer. The other sides build its `parts`."""
+
+    features: int
+    heads: int
+    dropout: float
+
+    @property
+    def parts(self) -> list[Layer]:
+        width, norm, drop = self.features, LayerNorm(self.features), Dropout(self.dropout)
+        return [
+            Residual([norm, Attention(width, self.heads), drop]),
+            Residual([norm, Linear(width, 4 * width), GELU(), Linear(4 * width, width), drop]),
+        ]
+
+
+@dataclass
 class Stacked:
     """`count` blocks in a row, which nnlib keeps in a `Stack`. The other sides keep them in a list."""
 
@@ -113,7 +130,7 @@ class Stacked:
 
 Layer = (
     Linear | Conv | MaxPool | GlobalMean | BatchNorm | LayerNorm | Dropout | ReLU | GELU
-    | Embedding | Positions | Attention | LSTM | Residual | Stacked | list
+    | Embedding | Positions | Attention | LSTM | Residual | TransformerBlock | Stacked | list
 )  # fmt: skip
 """A list applies its layers in order."""
 

@@ -19,6 +19,7 @@ from benchmarks.harness import Row, Table
 from benchmarks.sides.loop import Trainer
 from benchmarks.spec import Workload
 
+SIDES = ["nnlib", "flax", "equinox", "jax", "torch", "nnx.jit", "filter_jit"]
 AGAINST = {
     "tuned NNX, Equinox": ["NNX tuned", "Equinox tuned"],
     "plain JAX": ["plain JAX"],
@@ -107,13 +108,13 @@ def selection(description: str, names: list[str], side_names: list[str]) -> argp
     )
     parser.add_argument("workloads", nargs="*", type=workload, default=names)
     parser.add_argument("--size", nargs="+", choices=workloads.SIZES, default=workloads.SIZES)
-    parser.add_argument("--sides", nargs="+", choices=side_names, default=side_names)
+    parser.add_argument("--sides", nargs="+", choices=sides.LOOPS, default=side_names)
     parser.add_argument("--set", nargs="+", type=setting, default=[], metavar="NAME=N", help="change a size")
     return parser
 
 
 def main(argv: list[str] | None = None) -> None:
-    parser = selection(__doc__, list(workloads.WORKLOADS), list(sides.LOOPS))
+    parser = selection(__doc__, list(workloads.WORKLOADS), SIDES)
     parser.add_argument("--seconds", type=float, default=0.4, help="timing for each side of each workload")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--matmul", type=int, default=2048, help="size of the reference matrix product")

@@ -61,18 +61,12 @@ def transformer(
     batch: int, length: int, width: int, heads: int, layers: int, vocabulary: int, stacked: bool = False
 ) -> Workload:
     """A causal, pre-norm language model with dropout on its residual branches"""
-    norm, drop = spec.LayerNorm(width), spec.Dropout(0.1)
-    block = [
-        spec.Residual([norm, spec.Attention(width, heads), drop]),
-        spec.Residual(
-            [norm, spec.Linear(width, 4 * width), spec.GELU(), spec.Linear(4 * width, width), drop]
-        ),
-    ]
+    block = spec.TransformerBlock(width, heads, dropout=0.1)
     model = [
         spec.Embedding(vocabulary, width),
         spec.Positions(length, width),
         *([spec.Stacked(block, layers)] if stacked else [block] * layers),
-        norm,
+        spec.LayerNorm(width),
         spec.Linear(width, vocabulary),
     ]
     # Of attention's two products, only the causal half is counted.

@@ -21,6 +21,7 @@ LOOPS = {
     "torch": ("PyTorch", "torch", "eager_loop"),
     "nnx.jit": ("nnx.jit", "flax", "jit_loop"),
     "filter_jit": ("filter_jit", "equinox", "jit_loop"),
+    "logits": ("nnlib, optax's loss", "nnlib", "logits_loop"),
 }
 
 

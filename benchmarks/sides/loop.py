@@ -15,7 +15,7 @@ Step = Callable[[Any, jax.Array, jax.Array], tuple[Any, jax.Array]]
 
 
 class Trainer(NamedTuple):
-    step: Callable[[], Any]
+    step: Callable[..., Any]
     """Takes one training step on the workload's batch and returns the loss."""
     parameters: int
     """How many numbers the optimiser trains."""
@@ -40,7 +40,7 @@ def threaded(step: Step, state: Any, workload: Workload, parameters: int) -> Tra
     """The loop `state, loss = step(state, x, y)`, with the batch already on the device."""
     x, y = jax.device_put((workload.x, workload.y))
 
-    def advance() -> jax.Array:
+    def advance(x: jax.Array = x, y: jax.Array = y) -> jax.Array:
         nonlocal state
         state, loss = step(state, x, y)
         return loss

@@ -71,6 +71,8 @@ def build(layer: spec.Layer, key: jax.Array, tokens: bool = False) -> Callable:
         case spec.Residual(body, shortcut):
             first, second = jax.random.split(key)
             return Residual(build(body, first, tokens), shortcut and build(shortcut, second, tokens))
+        case spec.TransformerBlock():
+            return build(layer.parts, key, tokens)
         case spec.Stacked(block, depth):
             return build([block] * depth, key, tokens)
         case spec.Linear(inputs, outputs):

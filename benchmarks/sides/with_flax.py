@@ -52,6 +52,8 @@ def build(layer: spec.Layer, rngs: nnx.Rngs) -> Callable:
             return nnx.Sequential(*[build(part, rngs) for part in layer])
         case spec.Residual(body, shortcut):
             return Residual(build(body, rngs), shortcut and build(shortcut, rngs))
+        case spec.TransformerBlock():
+            return build(layer.parts, rngs)
         case spec.Stacked(block, depth):
             return build([block] * depth, rngs)
         case spec.Linear(inputs, outputs):

@@ -64,6 +64,8 @@ class Pass:
                 return x
             case spec.Residual(body, shortcut):
                 return self(body, x, f"{path}.body") + self(shortcut or [], x, f"{path}.shortcut")
+            case spec.TransformerBlock():
+                return self(layer.parts, x, path)
             case spec.Stacked(block, depth):
                 return self([block] * depth, x, path)
             case spec.Linear(_, outputs):

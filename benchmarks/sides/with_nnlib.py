@@ -20,14 +20,6 @@ class Residual(nn.Module):
         return self.body(x) + (x if self.shortcut is None else self.shortcut(x))
 
 
-class Positions(nn.Module):
-    def __init__(self, length: int, features: int) -> None:
-        self.table = nn.Param(jnp.zeros((length, features)))
-
-    def __call__(self, x: jax.Array) -> jax.Array:
-        return x + self.table[None]
-
-
 def build(layer: spec.Layer, keys: nn.Keys) -> Callable:
     match layer:
         case list():
@@ -58,26 +50,44 @@ def build(layer: spec.Layer, keys: nn.Keys) -> Callable:
         case spec.Embedding(vocabulary, features):
             return nn.Embedding(vocabulary, features, key=keys)
         case spec.Positions(length, features):
-            return Positions(length, features)
-        case spec.Attention(features, heads):
-            return nn.MultiHeadAttention(features, heads, key=keys, causal=True)
+            return nn.LearnedPositions(length, features, key=keys)
+        case spec.TransformerBlock(features, heads, rate):
+            return nn.TransformerBlock(
+                features, heads, key=keys, causal=True, dropout=rate, attention_dropout=0.0
+            )
         case spec.LSTM(inputs, hidden):
             lstm = nn.freeze(nn.LSTM(inputs, hidden, key=keys), "*bias_hh")
             return nn.Sequential(lstm, lambda result: result[0])
     raise TypeError(f"no nnlib layer for {layer}")
 
 
-def loss_fn(model: nn.Sequential, x: jax.Array, y: jax.Array) -> jax.Array:
+def logits_loss(model: nn.Sequential, x: jax.Array, y: jax.Array) -> jax.Array:
     return cross_entropy(model(x), y)
 
 
-def readme_loop(workload: spec.Workload, tx: optax.GradientTransformation = ADAMW) -> Trainer:
+def language_loss(model: nn.Sequential, x: jax.Array, y: jax.Array) -> jax.Array:
+    *body, head = model
+    for layer in body:
+        x = layer(x)
+    return nn.linear_cross_entropy(x, head.weight, y, head.bias)
+
+
+def readme_loop(
+    workload: spec.Workload, tx: optax.GradientTransformation = ADAMW, loss_fn: Callable | None = None
+) -> Trainer:
+    loss_fn = loss_fn or (language_loss if workload.y.ndim == 2 else logits_loss)
+
     @jax.jit(donate_argnums=0)
     def step(opt: nn.Optimizer, x: jax.Array, y: jax.Array) -> tuple[nn.Optimizer, jax.Array]:
         return opt.step(loss_fn, x, y)
 
     model = build(workload.model, nn.Keys(0))
     return threaded(step, nn.Optimizer(model, tx, rng=0), workload, count(nn.state(model, nn.Param)))
+
+
+def logits_loop(workload: spec.Workload) -> Trainer:
+    """`readme_loop` with the peers' loss, which holds all of a language model's logits."""
+    return readme_loop(workload, loss_fn=logits_loss)
 
 
 def from_scratch(workload: spec.Workload) -> Trainer:

@@ -58,6 +58,8 @@ def build(layer: spec.Layer) -> nn.Module:
             return nn.Sequential(*map(build, layer))
         case spec.Residual(body, shortcut):
             return Residual(build(body), shortcut and build(shortcut))
+        case spec.TransformerBlock():
+            return build(layer.parts)
         case spec.Stacked(block, depth):
             return build([block] * depth)
         case spec.Linear(inputs, outputs):
