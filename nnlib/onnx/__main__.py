@@ -8,6 +8,7 @@ import math
 import re
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -40,6 +41,15 @@ def _parse_input(text: str) -> tuple[np.ndarray, str]:
     return values.astype(dtype), ", ".join(fixed or name for fixed, name, _ in found)
 
 
+def _load(checkpoint: Path) -> Any:
+    try:
+        saved = nn.load(checkpoint)
+    except ValueError as error:
+        hint = "The shell rebuilds only built-in layers. For others, call nn.load and nnlib.onnx.export in Python."
+        raise ValueError(f"{error}\n{hint}") from None
+    return nn.eval_mode(saved.model if isinstance(saved, nn.Optimizer) else saved)
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(
         "python -m nnlib.onnx", description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -63,9 +73,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         parser.error("the output would overwrite the checkpoint")
     examples, shapes = zip(*args.input, strict=True)
     try:
-        model = nn.load(args.checkpoint)
+        model = _load(args.checkpoint)
         report = export(
-            nn.eval_mode(model.model if isinstance(model, nn.Optimizer) else model),
+            model,
             args.output,
             *examples,
             shapes=shapes,

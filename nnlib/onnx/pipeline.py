@@ -16,7 +16,7 @@ from nnlib.onnx.lower import lower
 from nnlib.onnx.optimise import optimise
 from nnlib.onnx.registry import DEFAULT_OPSET, OPSETS
 from nnlib.onnx.trace import trace
-from nnlib.onnx.write import draft
+from nnlib.onnx.write import serialise, write
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,7 +78,7 @@ def export(
     - `tolerance`: the largest error allowed, relative to the output's size where that is above 1. It is
       1e-4, or more for a model in half precision.
 
-    On any failure it raises `ExportError` and leaves `path` as it was.
+    What cannot be exported, or does not match, raises `ExportError`. Any failure leaves `path` as it was.
 
     ```pycon
     >>> from nnlib.onnx import export
@@ -102,11 +102,10 @@ def export(
     optimised = optimise(lowered)
     if constraints:
         optimised.metadata_props["constraints"] = "; ".join(constraints)
-    error, sizes = None, []
-    with draft(optimised, destination) as file:
-        if verify:
-            limit = verification.default_tolerance(lowered.dtypes) if tolerance is None else tolerance
-            error, sizes = verification.verify(file, traced, limit)
+    serialised = serialise(optimised, destination)
+    limit = verification.default_tolerance(lowered.dtypes) if tolerance is None else tolerance
+    error, sizes = verification.verify(serialised, traced, limit) if verify else (None, [])
+    write(serialised, destination)
 
     graph = optimised.graph
     operators = Counter(node.op_type for node in graph.all_nodes())
@@ -123,8 +122,6 @@ def _destination(path: Any) -> Path:
         raise ExportError(
             f"{str(path)!r} exists and is not a file. Give the path of a file, such as 'model.onnx'."
         )
-    if not destination.parent.is_dir():
-        raise ExportError(f"The folder {str(destination.parent)!r} does not exist. Create it first.")
     return destination
 
 

@@ -167,5 +167,9 @@ def _check_sizes(
                 "Axes of one name need one size, of at least 1."
             )
     for constraint in constraints:
-        if not evaluate(constraint, sizes):
+        try:
+            holds = evaluate(constraint, sizes)
+        except KeyError as name:
+            raise ExportError(f"The constraint {constraint!r} names {name}, which is no free axis in `shapes`.") from None
+        if not holds:
             raise ExportError(f"The example inputs, with {sizes}, break the constraint {constraint!r}.")

@@ -1,9 +1,8 @@
-"""Stage 4: run the file in onnxruntime, and compare it with the model as JAX runs it."""
+"""Stage 4: run the model's bytes in onnxruntime, and compare it with the model as JAX runs it."""
 
 import functools
 import itertools
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -15,6 +14,7 @@ from nnlib.onnx.builder import stored_dtype
 from nnlib.onnx.errors import ExportError
 from nnlib.onnx.sizes import evaluate
 from nnlib.onnx.trace import Traced
+from nnlib.onnx.write import Serialised
 
 _CANDIDATES = 4096
 
@@ -24,14 +24,17 @@ def default_tolerance(dtypes: Iterable[Any]) -> float:
     return max([1e-4, *(8 * float(jnp.finfo(d).eps) for d in dtypes if jnp.issubdtype(d, jnp.floating))])
 
 
-def verify(file: Path, traced: Traced, tolerance: float) -> tuple[float, list[dict[str, int]]]:
+def verify(serialised: Serialised, traced: Traced, tolerance: float) -> tuple[float, list[dict[str, int]]]:
     """The largest error, and the sizes of the free axes in each run."""
     runs = [traced.free_sizes, *_other_sizes(traced)]
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4  # failures come back as exceptions
     options.add_session_config_entry("session.disable_prepacking", "1")  # it does not pay for two runs
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    session = _in_runtime(onnxruntime.InferenceSession, file, options, providers=["CPUExecutionProvider"])
+    weights = [onnxruntime.OrtValue.ortvalue_from_numpy(array) for _, array in serialised.external.values()]
+    if weights:
+        options.add_external_initializers(list(serialised.external), weights)
+    session = _in_runtime(onnxruntime.InferenceSession, serialised.message, options, providers=["CPUExecutionProvider"])
     worst = 0.0
     for sizes in runs:
         inputs = _resized(traced, sizes)
