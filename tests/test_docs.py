@@ -5,6 +5,7 @@ import re
 import sys
 import types
 
+import jax
 import pytest
 
 import nnlib as nn
@@ -25,7 +26,8 @@ def test_the_examples_of_a_page_run(page, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "example", script)
     for block in BLOCK.finditer(text):
         padding = "\n" * text.count("\n", 0, block.start(1))  # so that tracebacks give the page's lines
-        exec(compile(padding + block[1], page, "exec"), vars(script))
+        with jax.numpy_rank_promotion("allow"):  # as readers will run them
+            exec(compile(padding + block[1], page, "exec"), vars(script))
 
 
 def test_each_public_name_is_taught_somewhere():
