@@ -82,7 +82,9 @@ def _gpt2(config: Config) -> Recipe:
 
 def _llama(config: Config) -> Recipe:
     config.require(hidden_act=["silu", "swish"], attention_bias=[False], mlp_bias=[False])
-    rope = Config({**config.values, **config.get("rope_parameters", dict, {}), **config.get("rope_scaling", dict, {})})
+    rope = Config(
+        {**config.values, **config.get("rope_parameters", dict, {}), **config.get("rope_scaling", dict, {})}
+    )
     rope.require(rope_type=["default"], type=["default"], partial_rotary_factor=[1], rope_interleaved=[False])
     depth = config.get("num_hidden_layers", int)
     build = partial(
@@ -161,5 +163,7 @@ def recipe_for(values: Mapping[str, Any]) -> Recipe:
     families = {"gpt2": _gpt2, "llama": _llama, **dict.fromkeys(_RESNETS, _resnet)}
     family = config.get("architecture", str, None) or config.get("model_type", str)
     if family not in families or (family in _RESNETS) != ("architecture" in values):
-        raise ValueError(f"the family {family!r:.60} is not one of gpt2, llama and timm's {', '.join(_RESNETS)}")
+        raise ValueError(
+            f"the family {family!r:.60} is not one of gpt2, llama and timm's {', '.join(_RESNETS)}"
+        )
     return families[family](config)

@@ -73,7 +73,11 @@ class Folder:
             raise ValueError(f"{_INDEX} of {self.name!r} has no weight_map.")
         for name in places.values():
             # Windows' rules are the stricter: they take both slashes and a drive for a path.
-            if not isinstance(name, str) or PureWindowsPath(name).name != name or not name.endswith(".safetensors"):
+            if (
+                not isinstance(name, str)
+                or PureWindowsPath(name).name != name
+                or not name.endswith(".safetensors")
+            ):
                 raise ValueError(
                     f"{_INDEX} of {self.name!r} names {name!r:.200}. It may name only safetensors files beside it."
                 )

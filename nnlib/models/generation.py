@@ -53,7 +53,9 @@ def _last_logits(model: Any, tokens: jax.Array, key_mask: jax.Array | None) -> j
         return model.logits(model.hidden(tokens, **options)[..., -1, :])  # the head is the largest layer
     logits = model(tokens, **options)
     if getattr(logits, "shape", ())[:-1] != tokens.shape:
-        raise TypeError(f"generate needs a model that maps tokens {tokens.shape} to one array of logits for each.")
+        raise TypeError(
+            f"generate needs a model that maps tokens {tokens.shape} to one array of logits for each."
+        )
     return logits[..., -1, :]
 
 
@@ -69,7 +71,9 @@ def _continue(
     graphdef, buffers, weights = split(model, Buffer, ...)  # only the buffers need to go round the loop
 
     def pick(logits: jax.Array, step: Any) -> jax.Array:
-        token = _choose(logits, None if key is None else jax.random.fold_in(key, step), temperature, top_k, top_p)
+        token = _choose(
+            logits, None if key is None else jax.random.fold_in(key, step), temperature, top_k, top_p
+        )
         return jnp.where(jnp.isnan(logits).any(-1), _FAILED, token).astype(jnp.int32)
 
     def is_over(token: jax.Array) -> jax.Array:
@@ -159,7 +163,9 @@ def generate(
     if temperature is None and (top_k is not None or top_p is not None):
         temperature = 1.0
     if temperature and rng is None:
-        raise ValueError("generate samples when given a temperature, top_k or top_p, so pass rng=, such as a seed.")
+        raise ValueError(
+            "generate samples when given a temperature, top_k or top_p, so pass rng=, such as a seed."
+        )
     if max_new_tokens == 0:
         return jnp.asarray(given, jnp.int32)
 
@@ -177,12 +183,18 @@ def generate(
     room = int(min(_round_up(room), limit + 1 - prompt.shape[-1]))
 
     stops = np.array(() if eos_id is None else eos_id, np.int32).reshape(-1)
-    sampling = (as_key(rng), stops, float(temperature)) if temperature and rng is not None else (None, stops, None)
+    sampling = (
+        (as_key(rng), stops, float(temperature)) if temperature and rng is not None else (None, stops, None)
+    )
     top_p = float(top_p) if temperature and top_p is not None and top_p < 1 else None
-    new = _array(_continue(model, prompt, mask, int(max_new_tokens), *sampling, top_p, room=room, top_k=top_k))
+    new = _array(
+        _continue(model, prompt, mask, int(max_new_tokens), *sampling, top_p, room=room, top_k=top_k)
+    )
     if isinstance(new, np.ndarray) and (new == _FAILED).any():
         raise ValueError(
             "generate got logits of NaN. Check that every token, padding too, is in the vocabulary, "
             "and that the weights are finite."
         )
-    return jax.device_put(_numpy_for(new, given).concatenate([given.astype(np.int32), new[..., :max_new_tokens]], -1))
+    return jax.device_put(
+        _numpy_for(new, given).concatenate([given.astype(np.int32), new[..., :max_new_tokens]], -1)
+    )

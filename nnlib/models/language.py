@@ -8,7 +8,16 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from nnlib.core import KeyLike, Keys, Module
-from nnlib.layers import GELU, Dropout, Embedding, LayerNorm, LearnedPositions, Linear, RMSNorm, TransformerBlock
+from nnlib.layers import (
+    GELU,
+    Dropout,
+    Embedding,
+    LayerNorm,
+    LearnedPositions,
+    Linear,
+    RMSNorm,
+    TransformerBlock,
+)
 from nnlib.layers.common import check_size, normal
 
 
@@ -115,7 +124,8 @@ class Llama(LanguageModel):
         block = dict(common, **attention, norm=norm, activation=jax.nn.silu, gated=True, use_bias=False)
         self.embed = Embedding(vocab_size, features, **common)
         self.blocks = [
-            TransformerBlock(features, num_heads, hidden, **block) for _ in range(check_size(self, "depth", depth))
+            TransformerBlock(features, num_heads, hidden, **block)
+            for _ in range(check_size(self, "depth", depth))
         ]
         self.norm = norm(features, **types)
         self.head = None if tied else Linear(features, vocab_size, use_bias=False, **common)

@@ -14,7 +14,9 @@ from nnlib.models.families import recipe_for
 from nnlib.models.folder import Folder
 
 
-def load_pretrained(name_or_folder: PathLike, *, dtype: DTypeLike = jnp.float32, revision: str | None = None) -> Any:
+def load_pretrained(
+    name_or_folder: PathLike, *, dtype: DTypeLike = jnp.float32, revision: str | None = None
+) -> Any:
     """A `GPT2`, `Llama` or `ResNet` in eval mode, from a folder or by its name on the Hugging Face hub.
 
     It reads `config.json` and `model.safetensors`, or the files that `model.safetensors.index.json` lists, as
@@ -40,7 +42,9 @@ def load_pretrained(name_or_folder: PathLike, *, dtype: DTypeLike = jnp.float32,
             if (declared := sum(x.size for x in state(model).values())) > 2 * weights.elements:
                 raise ValueError(f"it declares {declared:,} weights, and there are {weights.elements:,}")
         except (TypeError, ValueError, OverflowError) as error:
-            raise ValueError(f"Cannot use config.json of {folder.name!r}: {str(error).rstrip('.')}.") from None
+            raise ValueError(
+                f"Cannot use config.json of {folder.name!r}: {str(error).rstrip('.')}."
+            ) from None
         weights.convert = lambda key, x: x.T if key.endswith(recipe.transposed) else x
         if getattr(model, "head", ...) is None and "lm_head.weight" in weights:
             _drop_tied_head(weights, folder)

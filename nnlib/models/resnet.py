@@ -23,9 +23,15 @@ def _conv_norm(inputs: int, outputs: int, size: int, stride: int, keys: Keys, ty
 class ResidualBlock(Module):
     """`relu(branch(x) + shortcut(x))`, where the branch is `convs` with a ReLU between each two."""
 
-    def __init__(self, inputs: int, outputs: int, stride: int, bottleneck: bool, keys: Keys, types: Any) -> None:
+    def __init__(
+        self, inputs: int, outputs: int, stride: int, bottleneck: bool, keys: Keys, types: Any
+    ) -> None:
         if bottleneck:
-            plan = [(inputs, outputs // 4, 1, 1), (outputs // 4, outputs // 4, 3, stride), (outputs // 4, outputs, 1, 1)]
+            plan = [
+                (inputs, outputs // 4, 1, 1),
+                (outputs // 4, outputs // 4, 3, stride),
+                (outputs // 4, outputs, 1, 1),
+            ]
         else:
             plan = [(inputs, outputs, 3, stride), (outputs, outputs, 3, 1)]
         self.convs = [_conv_norm(*sizes, keys, types) for sizes in plan]
@@ -71,7 +77,9 @@ class ResNet(Module):
         for stage, depth in enumerate(depths):
             outputs, blocks = width * 2**stage * (4 if bottleneck else 1), []
             for i in range(check_size(self, "each of depths", depth)):
-                blocks.append(ResidualBlock(inputs, outputs, 2 if stage and not i else 1, bottleneck, keys, types))
+                blocks.append(
+                    ResidualBlock(inputs, outputs, 2 if stage and not i else 1, bottleneck, keys, types)
+                )
                 inputs = outputs
             self.stages.append(Sequential(*blocks))
         self.head = Linear(inputs, num_classes, key=keys, **types)
