@@ -1,0 +1,160 @@
+"""Export to ONNX: time and graph size beside jax2onnx, and onnxruntime's latency beside PyTorch's export.
+
+    python -m benchmarks.onnx_export [--only export|latency] [--models resnet ...] [--save]
+
+It needs the `onnx` extra. A peer that is not installed (jax2onnx with Flax, or PyTorch) is left out.
+"""
+
+import contextlib
+import functools
+import io
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import onnx_ir as ir
+import onnxruntime
+
+import nnlib as nn
+from benchmarks import workloads
+from benchmarks.harness import Table, arguments, optional, report, time_calls, time_sides
+from benchmarks.sides import with_nnlib
+from benchmarks.spec import Workload
+from nnlib.onnx import export
+
+MODELS: dict[str, tuple[str, Callable[[], Workload]]] = {
+    "mlp": ("MLP, 32 x 784", lambda: workloads.mlp(32, 784, 256)),
+    "resnet": ("ResNet-18, one 224 x 224 image", lambda: workloads.resnet(1, 224, 64)),
+    "depthwise": ("depthwise CNN, one 128 x 128 image", lambda: workloads.depthwise(1, 128, 32, 6)),
+    "transformer": ("transformer, 4 x 256, 128 tokens", lambda: workloads.transformer(1, 128, 256, 4, 4, 4096)),
+    "lstm": ("LSTM, 256 wide, 8 x 64 tokens", lambda: workloads.lstm(8, 64, 256, 96)),
+    "gpt2": ("GPT-2's shape, 128 tokens", lambda: workloads.transformer(1, 128, 768, 12, 12, 50257)),
+    "stack": ("transformer in a Stack", lambda: workloads.transformer(1, 128, 256, 4, 4, 4096, stacked=True)),
+}
+DEFAULT_MODELS = ["mlp", "resnet", "depthwise", "transformer", "lstm"]
+ROUNDS = 3
+
+
+def randomised(model: Any) -> Any:
+    """Trained weights are not zeros and ones, which an exporter could drop or merge."""
+    rng = np.random.default_rng(0)
+
+    def fill(path: Any, leaf: Any) -> Any:
+        if leaf.dtype != np.float32:
+            return leaf
+        low = 1 if "var" in jax.tree_util.keystr(path) else 0
+        return jax.device_put(low + 0.05 * (rng.random(leaf.shape, np.float32) - 0.5))
+
+    return jax.tree.map_with_path(fill, model)
+
+
+def nnlib_exporter(workload: Workload) -> Callable[..., Any]:
+    model = nn.eval_mode(randomised(jax.eval_shape(lambda: with_nnlib.build(workload.model, nn.Keys(0)))))
+    return lambda path, verify=False: export(model, path, workload.x, shapes="batch, ...", verify=verify)
+
+
+def jax2onnx_exporter(workload: Workload) -> Callable[[Path], Any]:
+    import jax2onnx
+
+    from benchmarks.sides import with_flax
+
+    model = randomised(with_flax.make(workload))
+    model.eval()
+    inputs = [jax.ShapeDtypeStruct(("batch", *workload.x.shape[1:]), workload.x.dtype)]
+    return lambda path: jax2onnx.to_onnx(model, inputs, return_mode="file", output_path=str(path))
+
+
+def export_with_torch(workload: Workload, path: Path) -> np.ndarray:
+    """Write PyTorch's export, and return the input in its layout."""
+    import torch
+
+    from benchmarks.sides import with_torch
+
+    x = np.ascontiguousarray(workload.x.transpose(0, 3, 1, 2)) if workload.x.ndim == 4 else workload.x
+    model = with_torch.build(workload.model).eval()
+    for parameter in model.parameters():
+        parameter.data.uniform_(-0.025, 0.025)
+    example = torch.from_numpy(np.concatenate([x, x]))  # PyTorch would fix an axis of size 1
+    shapes = [{0: torch.export.Dim.DYNAMIC}]
+    with contextlib.redirect_stderr(io.StringIO()):
+        torch.onnx.export(model, (example,), path, dynamic_shapes=shapes, external_data=False, verbose=False)
+    return x
+
+
+def export_tables(names: list[str], folder: Path) -> Iterator[Table]:
+    against = {"jax2onnx": ["jax2onnx"]}
+    seconds = Table(
+        "Export to ONNX",
+        "From the model to the file, with a free batch axis, in a warm process with JAX's caches cleared. "
+        "jax2onnx gets the same model in Flax NNX. It verifies nothing, so the ratio is without verification.",
+        against,
+    )
+    nodes = Table("Nodes in the exported graph", "Subgraphs are included.", against, unit="nodes")
+    has_peer = optional("flax.nnx") and optional("jax2onnx")
+    for name in names:
+        title, workload = MODELS[name][0], MODELS[name][1]()
+        ours = nnlib_exporter(workload)
+        sides = {"nnlib": ours, "nnlib, verified": functools.partial(ours, verify=True)}
+        if has_peer:
+            sides["jax2onnx"] = jax2onnx_exporter(workload)
+        row: dict[str, list[float]] = {side: [] for side in sides}
+        # The first model's first round also loads each exporter's plugins, and is not counted.
+        for turn in range(-1 if name == names[0] else 0, ROUNDS):
+            for side in list(row):
+                jax.clear_caches()
+                try:
+                    elapsed = time_calls(functools.partial(sides[side], folder / f"{side}.onnx"))
+                except Exception as error:
+                    if side != "jax2onnx":
+                        raise
+                    print(f"jax2onnx fails on {title}: {error!r:.200}", file=sys.stderr)
+                    del row[side]
+                else:
+                    row[side] += [elapsed] * (turn >= 0)
+        seconds.rows[title] = row
+        graphs = {side: ir.load(folder / f"{side}.onnx").graph for side in row if side != "nnlib, verified"}
+        nodes.rows[title] = {side: [len(list(graph.all_nodes()))] for side, graph in graphs.items()}
+    yield from (seconds, nodes)
+
+
+def runner(path: Path, x: np.ndarray) -> Callable[[], Any]:
+    options = onnxruntime.SessionOptions()
+    options.add_session_config_entry("session.force_spinning_stop", "1")  # or idle threads slow the other side
+    session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    return functools.partial(session.run, None, {session.get_inputs()[0].name: x})
+
+
+def latency_table(names: list[str], folder: Path) -> Iterator[Table]:
+    table = Table(
+        "Latency of the exported model",
+        "One call in onnxruntime on the CPU, beside torch.onnx.export of the same model. Both have a free batch axis.",
+        {"PyTorch": ["PyTorch"]},
+    )
+    has_peer = optional("torch")
+    for name in names:
+        title, workload = MODELS[name][0], MODELS[name][1]()
+        nnlib_exporter(workload)(folder / "ours.onnx")
+        sides = {"nnlib": runner(folder / "ours.onnx", workload.x)}
+        if has_peer:
+            sides["PyTorch"] = runner(folder / "torch.onnx", export_with_torch(workload, folder / "torch.onnx"))
+        table.rows[title] = time_sides(sides, seconds=0.5, rounds=9)
+    yield table
+
+
+def main() -> None:
+    parser = arguments(__doc__)
+    parser.add_argument("--only", choices=["export", "latency"])
+    parser.add_argument("--models", nargs="+", choices=list(MODELS), default=DEFAULT_MODELS)
+    args = parser.parse_args()
+    parts = {"export": export_tables, "latency": latency_table}
+    with tempfile.TemporaryDirectory() as folder:
+        for part in [args.only] if args.only else parts:
+            report(f"onnx_{part}", parts[part](args.models, Path(folder)), save=args.save)
+
+
+if __name__ == "__main__":
+    main()
