@@ -48,7 +48,7 @@ class Eqn:
         for eqn in self.origin:
             for frame in eqn.source_info.traceback.frames if eqn.source_info.traceback else ():
                 if not frame.file_name.startswith(_LIBRARIES):
-                    return f"{frame.file_name}:{frame.line_num} ({frame.function_name})"
+                    return f"{frame.file_name}:{frame.line_num} ({frame.function_name.rpartition('<locals>.')[2]})"
                 # Frames beyond the start of a trace belong to whichever call filled JAX's cache.
                 if frame.function_name.startswith("trace_to_jaxpr"):
                     break

@@ -146,7 +146,10 @@ def _specs(examples: tuple[Any, ...], shapes: Any, constraints: Sequence[str]) -
             )
         shapes = tuple(shapes)
     try:
-        return jax.tree.leaves(jax.export.symbolic_args_specs(examples, shapes, constraints=constraints))
+        specs = jax.tree.leaves(jax.export.symbolic_args_specs(examples, shapes, constraints=constraints))
+        if [spec.ndim for spec in specs] != [x.ndim for x in jax.tree.leaves(examples)]:
+            raise ValueError("the numbers of axes differ. Write '_' for a fixed axis, or '...' for the rest.")
+        return specs
     except (ValueError, IndexError, AssertionError) as error:
         found = jax.tree.map(np.shape, list(examples))
         raise ExportError(f"shapes={shapes!r} does not fit inputs of shapes {found}: {error}") from None

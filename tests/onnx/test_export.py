@@ -80,7 +80,7 @@ def test_pytrees_get_readable_names():
         image = batch["image"]
         return {"stats": Pair(image.mean(1), image.std(1)), "same": [image, image], "scale": scale, "none": None}
 
-    report = Exported(fn, {"image": X, "unused": [X]}, 2.0, shapes=["n, _", None]).check().report
+    report = Exported(fn, {"image": X, "unused": [X]}, np.float32(2), shapes=["n, _", None]).check().report
     assert report.inputs == {"batch.image": "float32[n, 4]", "batch.unused.0": "float32[n, 4]", "scale": "float32[]"}
     assert list(report.outputs) == ["same.0", "same.1", "scale_1", "stats.mean", "stats.spread"]
     assert list(Exported(lambda x: (x + 1, x + 1, 1), X).check().report.outputs) == ["output.0", "output.1", "output.2"]

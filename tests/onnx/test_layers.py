@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import nnlib as nn
+import nnlib.models
 from nnlib.onnx import export
 from tests.layers.table import TABLE
 from tests.onnx.support import Exported, normal
