@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import optax
 
 from nnlib.core.layout import is_node
-from nnlib.optim.gradients import full_precision
+from nnlib.optim.masters import full_precision
 
 
 class FusedAdamState(NamedTuple):

@@ -1,6 +1,6 @@
 """Running a `Program` on whole buffers where it is elementwise, and leaf by leaf elsewhere."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -21,17 +21,17 @@ def common_form(pieces: Sequence[Piece], nodes: Sequence[Node]) -> Any:
 
 
 class Evaluation:
-    """One run of a program. `arrays` gives its inputs by name, and `buffers` those that are packed."""
+    """One run of a program. `read` gives its inputs by name, and `buffers` those that are packed."""
 
     def __init__(
         self,
         layout: Layout,
         inputs: Sequence[Piece],
         constants: Sequence[Any],
-        arrays: Any,
+        read: Callable[[str], jax.Array],
         buffers: Mapping[Bin, jax.Array],
     ) -> None:
-        self.layout, self.constants, self.arrays, self.buffers = layout, constants, arrays, dict(buffers)
+        self.layout, self.constants, self.read, self.buffers = layout, constants, read, dict(buffers)
         self.names = {(p.role, p.path): p.name for p in inputs if p.path is not None}
         self.paths = {p.name: p.path for p in inputs if p.path is not None}
         self.layers: dict[str, set[Any]] = {}
@@ -68,9 +68,7 @@ class Evaluation:
         if (form, paths) not in self._wholes:
             if isinstance(form, Role):
                 names = tuple(self.names[form.name, path] for path in paths)
-                value = (
-                    self.buffers[names] if names in self.buffers else join([self.arrays[n] for n in names])
-                )
+                value = self.buffers[names] if names in self.buffers else join([self.read(n) for n in names])
             else:
                 args = [self._whole(operand, paths) for operand in form.operands]
                 if form.op.primitive.name in ("select_n", "clamp"):  # these take no mix of scalars and arrays
@@ -90,7 +88,7 @@ class Evaluation:
             if node in values:
                 continue
             if isinstance(node.op, Piece):
-                values[node] = take(self.arrays[node.op.name], node.op.index)
+                values[node] = take(self.read(node.op.name), node.op.index)
             elif isinstance(node.op, int):
                 values[node] = self.constants[node.op]
             elif _adds_a_sum(node):

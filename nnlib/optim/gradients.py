@@ -1,5 +1,6 @@
 """A loss and its gradients, over a whole batch or accumulated over microbatches."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -10,12 +11,8 @@ from nnlib.core import Buffer, merge, run_pure, state
 from nnlib.core.compare import show_array
 from nnlib.core.keys import fold_in
 from nnlib.core.layout import dotted, is_node
+from nnlib.optim.masters import full_precision
 from nnlib.optim.packing import Arrays
-
-
-def full_precision(dtype: Any) -> Any:
-    """The dtype of a parameter's master weight, gradient and moments."""
-    return jnp.dtype("float32") if jnp.finfo(dtype).bits < 32 else dtype
 
 
 def _microbatches(args: tuple[Any, ...], count: int) -> tuple[Any, ...]:
@@ -37,88 +34,91 @@ def _microbatches(args: tuple[Any, ...], count: int) -> tuple[Any, ...]:
     return jax.tree.map_with_path(part, args, is_leaf=is_node)
 
 
+def widened(loss: Any) -> jax.Array:
+    """The loss as optax gets it: in at least float32, and with no weak type."""
+    return jnp.asarray(loss, jnp.promote_types(jnp.result_type(loss), jnp.float32))
+
+
+@dataclasses.dataclass
 class Objective:
-    """A loss function with its batch, as a function of the trainable parameters."""
+    """A loss function with its batch, and the model in three parts: trained, fixed, and buffers."""
 
-    def __init__(
-        self,
-        loss_fn: Callable[..., Any],
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-        has_aux: bool,
-        microbatches: int,
-        graphdef: Any,
-        fixed: Arrays,
-        buffers: Arrays,
-        key: jax.Array | None,
-    ) -> None:
-        if type(microbatches) is not int or microbatches < 1:
+    graphdef: Any
+    params: Arrays
+    fixed: Arrays
+    buffers: Arrays
+    key: jax.Array | None
+    scale: jax.Array | None
+    loss_fn: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    has_aux: bool
+    microbatches: int
+
+    def __post_init__(self) -> None:
+        if type(self.microbatches) is not int or self.microbatches < 1:
             raise ValueError(
-                f"microbatches must be a positive Python int, but got {microbatches!r}. Under jit, make it static."
+                f"microbatches must be a positive Python int, but got {self.microbatches!r}. Under jit, make it static."
             )
-        self.loss_fn, self.kwargs, self.has_aux, self.count = loss_fn, kwargs, has_aux, microbatches
-        self.args = args if microbatches == 1 else _microbatches(args, microbatches)
-        self.graphdef, self.fixed, self.buffers, self.key = graphdef, fixed, buffers, key
 
-    def _forward(
-        self, params: Arrays, buffers: Arrays, args: Any, key: Any
-    ) -> tuple[Any, tuple[Any, Arrays]]:
+    def value(self, masters: Arrays) -> jax.Array:
+        """The loss at other parameters, with the same keys, for a line search."""
+        params = {path: masters[path].astype(x.dtype) for path, x in self.params.items()}
+
+        def body(*inputs: Any) -> tuple[None, jax.Array, Any, Arrays]:
+            return None, *self._forward(params, *inputs)
+
+        return widened(self._accumulate(body, None)[1])
+
+    def value_and_grad(self) -> tuple[Any, Any, Arrays, Arrays]:
+        """The loss, its aux, the gradients in full precision and the buffers after the call."""
+
+        def scaled(params: Arrays, *inputs: Any) -> tuple[Any, Any]:
+            outcome = self._forward(params, *inputs)
+            return outcome[0] if self.scale is None else outcome[0] * self.scale, outcome
+
+        def body(*inputs: Any) -> tuple[Arrays, jax.Array, Any, Arrays]:
+            grads, outcome = jax.grad(scaled, has_aux=True)(self.params, *inputs)
+            return {path: g.astype(full_precision(g.dtype)) for path, g in grads.items()}, *outcome
+
+        grads, loss, aux, buffers = self._accumulate(body, self.params)
+        if self.scale is not None or self.microbatches > 1:
+            divisor = self.microbatches * (1 if self.scale is None else self.scale)
+            grads = {path: g / divisor for path, g in grads.items()}
+        return loss, aux, {path: grads[path] for path in self.params}, buffers
+
+    def _forward(self, params: Arrays, buffers: Arrays, args: Any, key: Any) -> tuple[Any, Any, Arrays]:
         model = merge(self.graphdef, params, self.fixed, buffers)
         out, model = run_pure(lambda private: self.loss_fn(private, *args, **self.kwargs), model, key)
         if self.has_aux and not (isinstance(out, tuple | list) and len(out) == 2):
             raise TypeError("With has_aux=True the loss function must return a pair (loss, aux).")
         loss, aux = out if self.has_aux else (out, None)
-        if getattr(loss, "shape", () if isinstance(loss, float) else None) != ():
-            fix = "Pass has_aux=True." if isinstance(loss, tuple) else "Reduce it, for example with .mean()."
-            what = "a tuple" if isinstance(loss, tuple) else show_array(loss)
-            raise TypeError(f"The loss function must return a scalar, but returned {what}. {fix}")
-        return loss, (aux, state(model, Buffer))
+        if isinstance(loss, tuple):
+            raise TypeError(
+                "The loss function must return a scalar, but returned a tuple. Pass has_aux=True."
+            )
+        if not isinstance(loss, float) and getattr(loss, "shape", None) != ():
+            raise TypeError(
+                f"The loss function must return a scalar, but returned {show_array(loss)}. Reduce it, as with .mean()."
+            )
+        return loss, aux, state(model, Buffer)
 
-    def _scan(self, body: Callable[..., Any], total: Any) -> tuple[Any, Any, Arrays]:
-        """Run `body(buffers, args, key) -> (addend, output, buffers)` on each microbatch."""
+    def _accumulate(self, body: Callable[..., Any], like: Arrays | None) -> tuple[Any, Any, Any, Arrays]:
+        """Run `body(buffers, args, key) -> (addend, loss, aux, buffers)` on each microbatch in turn.
+
+        Returns the sum of the addends, which are shaped as `like`, the mean loss, each aux and the last buffers.
+        """
+        if self.microbatches == 1:
+            return body(self.buffers, self.args, self.key)
 
         def step(carry: Any, inputs: Any) -> tuple[Any, Any]:
             (total, buffers), (i, args) = carry, inputs
-            addend, output, buffers = body(buffers, args, None if self.key is None else fold_in(self.key, i))
-            return (jax.tree.map(jnp.add, total, addend), buffers), output
+            addend, loss, aux, buffers = body(
+                buffers, args, None if self.key is None else fold_in(self.key, i)
+            )
+            return (jax.tree.map(jnp.add, total, addend), buffers), (loss, aux)
 
-        batches = jnp.arange(self.count), self.args
-        (total, buffers), outputs = jax.lax.scan(step, (total, self.buffers), batches)
-        return total, outputs, buffers
-
-    def value(self, params: Arrays) -> jax.Array:
-        """The loss alone, with the same keys, for a line search."""
-        if self.count == 1:
-            return self._forward(params, self.buffers, self.args, self.key)[0]
-
-        def body(*inputs: Any) -> tuple[None, jax.Array, Arrays]:
-            loss, (_, buffers) = self._forward(params, *inputs)
-            return None, loss, buffers
-
-        return self._scan(body, None)[1].mean()
-
-    def value_and_grad(self, params: Arrays, scale: jax.Array | None) -> tuple[Any, Any, Arrays, Arrays]:
-        """The loss, its aux, the gradients in full precision and the buffers after the call."""
-
-        def scaled(params: Arrays, *inputs: Any) -> tuple[Any, Any]:
-            loss, rest = self._forward(params, *inputs)
-            return loss if scale is None else loss * scale, (loss, *rest)
-
-        def body(*inputs: Any) -> tuple[Arrays, tuple[Any, Any], Arrays]:
-            grads, (loss, aux, buffers) = jax.grad(scaled, has_aux=True)(params, *inputs)
-            return {path: grads[path].astype(dtypes[path]) for path in params}, (loss, aux), buffers
-
-        dtypes = {path: full_precision(x.dtype) for path, x in params.items()}
-        divisor: Any = scale
-        if self.count == 1:
-            grads, (loss, aux), buffers = body(self.buffers, self.args, self.key)
-        else:
-            zeros = {path: jnp.zeros_like(x, dtypes[path]) for path, x in params.items()}
-            grads, (losses, aux), buffers = self._scan(body, zeros)
-            loss, divisor = losses.mean(), self.count if scale is None else self.count * scale
-        return (
-            loss,
-            aux,
-            grads if divisor is None else {path: grads[path] / divisor for path in params},
-            buffers,
-        )
+        zeros = jax.tree.map(lambda x: jnp.zeros_like(x, full_precision(x.dtype)), like)
+        batches = jnp.arange(self.microbatches), _microbatches(self.args, self.microbatches)
+        (total, buffers), (losses, aux) = jax.lax.scan(step, (zeros, self.buffers), batches)
+        return total, losses.mean(), aux, buffers

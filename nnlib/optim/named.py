@@ -7,7 +7,8 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 
-from nnlib.optim.optimizer import Optimizer, cast, master_of
+from nnlib.optim.masters import cast, master_of
+from nnlib.optim.optimizer import Optimizer
 from nnlib.optim.packing import Arrays, Bin, Layout
 
 M = TypeVar("M")
@@ -38,7 +39,7 @@ def from_arrays(like: Optimizer[M], arrays: Mapping[str, Any]) -> Optimizer[M]:
     layout, store, arrays = like._plan.layout, like._store(), dict(arrays)
     for path in like._plan.dtypes:
         if f"master.{path}" in arrays:
-            arrays[f"model.{path}"] = _master_of(arrays[f"model.{path}"], arrays[f"master.{path}"])
+            arrays[f"model.{path}"] = master_of(arrays[f"model.{path}"], arrays[f"master.{path}"])
     buffers = [
         jnp.asarray(arrays[names[0]])
         if len(names) == 1 and not layout.specs[names[0]].is_key
@@ -46,9 +47,6 @@ def from_arrays(like: Optimizer[M], arrays: Mapping[str, Any]) -> Optimizer[M]:
         for names in layout.bins
     ]
     return jax.tree.structure(like).unflatten(buffers)
-
-
-_master_of = jax.jit(master_of)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))

@@ -38,6 +38,13 @@ class Spec(NamedTuple):
         is_whole = self.sharding is None or all(entry is None for entry in self.sharding.spec)
         return is_whole and math.prod(self.shape) <= LARGEST_PACKED
 
+    def struct(self) -> jax.ShapeDtypeStruct:
+        sharding = self.sharding
+        if sharding is not None:
+            known = (None if entry is PartitionSpec.UNCONSTRAINED else entry for entry in sharding.spec)
+            sharding = sharding.update(spec=PartitionSpec(*known))
+        return jax.ShapeDtypeStruct(self.shape, self.dtype, sharding=sharding)
+
 
 @functools.cache
 def _key_shape(dtype: Any) -> tuple[int, ...]:

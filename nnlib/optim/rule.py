@@ -15,9 +15,12 @@ from nnlib.optim.program import Program
 from nnlib.optim.views import Piece, Shape, View, per_layer
 
 
-def param_tree(shapes: Mapping[str, Shape], layer: Callable[[str], Any]) -> dict[str, Any]:
-    """The parameters as optax sees them, with `layer(path)` for each layer."""
-    return {path: per_layer(layer(path), shape.depths) for path, shape in shapes.items()}
+class Extra(NamedTuple):
+    """What optax gets by keyword: the user's arguments to `opt.update`, or the loss of `opt.step`."""
+
+    given: dict[str, Any]
+    value: Any = None
+    value_fn: Callable[[Arrays], jax.Array] | None = None  # of the parameters by path
 
 
 class Traced(NamedTuple):
@@ -29,20 +32,6 @@ class Traced(NamedTuple):
     jaxpr: Any
 
 
-class _Inputs(collections.ChainMap[str, Any]):
-    def __init__(self, arrays: Arrays, store: Store) -> None:
-        super().__init__(arrays)
-        self.store = store
-
-    def __missing__(self, name: str) -> Any:
-        return self.store[name]
-
-
-def _apply(update: Callable[..., Any], params: Any, state: Any, grads: Any, extra: Any) -> tuple[Any, Any]:
-    updates, state = update(grads, state, params, **extra)
-    return optax.apply_updates(params, updates), state
-
-
 def _no_value_fn(*args: Any, **kwargs: Any) -> NoReturn:
     raise NotImplementedError  # the loss belongs to one step, so an update that calls it is not traced ahead
 
@@ -52,49 +41,55 @@ class Rule:
 
     def __init__(
         self, update: Callable[..., Any], takes_extra: bool, shapes: Mapping[str, Shape], state: View
-    ):
+    ) -> None:
         self.update, self.takes_extra, self.shapes, self.state = update, takes_extra, dict(shapes), state
-        layers = param_tree(shapes, lambda path: jax.ShapeDtypeStruct(shapes[path].layer, jnp.float32))
-        self.params, self.grads = View.of("model", layers, shapes), View.of("grad", layers, shapes)
+        tree = {
+            path: per_layer(jax.ShapeDtypeStruct(s.layer, jnp.float32), s.depths)
+            for path, s in shapes.items()
+        }
+        self.params, self.grads = View.of("model", tree, shapes), View.of("grad", tree, shapes)
+        self.outputs = View(None, self.params.pieces + state.pieces)
 
-        def apply(params: Any, state: Any, grads: Any, extra: Any, value: Any) -> tuple[Any, Any]:
-            own = {} if value is None else {"value": value, "grad": grads, "value_fn": _no_value_fn}
-            return _apply(update, params, state, grads, extra | own)
+        def apply(
+            params: Any, state: Any, grads: Any, given: Any, value: Any, value_fn: Any = _no_value_fn
+        ) -> Any:
+            extra = given if value is None else {"value": value, "grad": grads, "value_fn": value_fn}
+            updates, state = update(grads, state, params, **(extra if takes_extra else {}))
+            return optax.apply_updates(params, updates), state
 
-        self._jitted = jax.jit(apply)  # never compiled: JAX's cache knows when a trace is still good
+        self._apply = apply  # one function object, so that JAX's cache can reuse its trace
         self._program = functools.lru_cache(maxsize=4)(Program.of)
 
     def __reduce__(self) -> Any:
         return Rule, (self.update, self.takes_extra, self.shapes, self.state)
 
-    def trace(self, describe: Callable[[str], Any], extra: dict[str, Any], value: Any) -> Traced | None:
+    def trace(self, describe: Callable[[str], jax.ShapeDtypeStruct], extra: Extra) -> Traced | None:
         """The update as a program, or None if it must run as written."""
         if jax.sharding.get_abstract_mesh().manual_axes:
             return None
-        names = dict.fromkeys(p.name for p in self.params.pieces + self.state.pieces)
-        types = {name: as_traced(describe(name)) for name in names}
-        params, state = self.params.tree(types), self.state.tree(types)
+        params, state = (
+            view.types(lambda name: as_traced(describe(name))) for view in (self.params, self.state)
+        )
+        value = None if extra.value is None else jax.ShapeDtypeStruct((), extra.value.dtype)
         try:
-            traced = self._jitted.trace(
-                params, state, params, *((extra, value) if self.takes_extra else ({}, None))
+            closed, results = jax.make_jaxpr(self._apply, return_shape=True)(
+                params, state, params, extra.given, value
             )
         except (
             Exception
         ):  # it needs the loss, a named axis or a concrete value; a real fault recurs as written
             return None
-        closed: Any = traced.jaxpr
-        if closed.effects or signature(traced.out_info) != signature((params, state)):
+        if closed.effects or signature(results) != signature((params, state)):
             return None
-        inputs = self.params.pieces + self.state.pieces + self.grads.pieces
-        inputs += tuple(Piece(f"extra.{i}") for i in range(len(closed.jaxpr.invars) - len(inputs)))
+        others = tuple(Piece(f"extra.{i}") for i, _ in enumerate(jax.tree.leaves(extra[:2])))
+        inputs = self.outputs.pieces + self.grads.pieces + others
         return Traced(*self._program(closed, inputs), inputs, closed.jaxpr)
 
     def groups(self, traced: Traced | None) -> dict[str, Hashable]:
         """For each parameter, a key that it shares with those whose value and state change in the same way."""
         forms: dict[Any, list[Any]] = {path: [] for path in self.shapes}
         if traced is not None:
-            both = View(None, self.params.pieces + self.state.pieces)
-            for pieces, nodes in both.grouped(traced.program.outputs).values():
+            for pieces, nodes in self.outputs.grouped(traced.program.outputs).values():
                 if pieces[0].path is not None:
                     forms[pieces[0].path].append((pieces[0].role, common_form(pieces, nodes)))
         # Parameters that are each one of a kind, as under a trust ratio, still gain from one buffer.
@@ -102,27 +97,31 @@ class Rule:
         return {path: tuple(found) if counts[tuple(found)] > 1 else None for path, found in forms.items()}
 
     def run_traced(
-        self, traced: Traced, store: Store, grads: Arrays, extra: Any
+        self, traced: Traced, store: Store, grads: Arrays, extra: Extra
     ) -> tuple[Arrays, dict[Bin, jax.Array]]:
         """The new parameters and state: some by name, and some as whole buffers."""
         given = {f"grad.{path}": x for path, x in grads.items()}
-        given |= {f"extra.{i}": x for i, x in enumerate(jax.tree.leaves(extra))}
-        run = Evaluation(store.layout, traced.inputs, traced.constants, _Inputs(given, store), store.buffers)
-        return run.results(View(None, self.params.pieces + self.state.pieces), traced.program.outputs)
+        given |= {f"extra.{i}": x for i, x in enumerate(jax.tree.leaves(extra[:2]))}
 
-    def run_as_written(
-        self, store: Store, grads: Arrays, extra: dict[str, Any], value: Any, value_fn: Any
-    ) -> tuple[Arrays, Any]:
+        def read(name: str) -> jax.Array:
+            return given[name] if name in given else store[name]
+
+        run = Evaluation(store.layout, traced.inputs, traced.constants, read, store.buffers)
+        return run.results(self.outputs, traced.program.outputs)
+
+    def run_as_written(self, store: Store, grads: Arrays, extra: Extra) -> tuple[Arrays, Any]:
         """The new parameters by name, and the new state as optax returned it."""
+
+        def value_fn(tree: Any) -> jax.Array:
+            assert extra.value_fn is not None
+            return extra.value_fn(
+                {name.removeprefix("model."): x for name, x in self.params.arrays(tree).items()}
+            )
+
         grad = self.grads.tree({f"grad.{path}": x for path, x in grads.items()})
-        if value is not None:
-            extra = {
-                "value": value,
-                "grad": grad,
-                "value_fn": lambda tree: value_fn(self.params.arrays(tree)),
-            }
-        trees = self.params.tree(store), self.state.tree(store), grad
-        params, state = _apply(self.update, *trees, extra if self.takes_extra else {})
+        params, state = self._apply(
+            self.params.tree(store), self.state.tree(store), grad, *extra[:2], value_fn
+        )
         return self.params.arrays(params), state
 
 

@@ -1,7 +1,7 @@
 """The trees that optax sees, in which an array of a Stack is a tuple of per-layer arrays."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import DictKey, SequenceKey
 
-from nnlib.core.layout import dotted, join
+from nnlib.core.layout import dotted
 
 Index = tuple[int, ...]
 
@@ -70,10 +70,10 @@ def _locate(prefix: str, keys: Any, leaf: Any, shapes: Mapping[str, Shape]) -> P
             end = i + 1 + len(depths)
             index = tuple(k.idx for k in keys[i + 1 : end] if isinstance(k, SequenceKey))
             if len(index) == len(depths):
-                name = join(prefix, dotted(keys[: i + 1] + keys[end:]))
+                name = f"{prefix}.{dotted(keys[: i + 1] + keys[end:])}"
                 role = ".".join([prefix, dotted(keys[:i]), dotted(keys[end:])])
                 return Piece(name, index, key.key, role) if leaf.shape == layer else Piece(name, index)
-    return Piece(join(prefix, dotted(keys)))
+    return Piece(f"{prefix}.{dotted(keys)}")
 
 
 class View(NamedTuple):
@@ -95,7 +95,7 @@ class View(NamedTuple):
             # A mask may leave some layers of a Stack without this state. Those that have it stay apart.
             if not is_full or len({(leaves[i][1].shape, leaves[i][1].dtype) for i in positions}) > 1:
                 for i in positions:
-                    pieces[i] = Piece(join(prefix, dotted(leaves[i][0])))
+                    pieces[i] = Piece(f"{prefix}.{dotted(leaves[i][0])}")
         return View(treedef, tuple(pieces))
 
     def positions(self) -> dict[str, list[int]]:
@@ -115,6 +115,10 @@ class View(NamedTuple):
 
     def tree(self, arrays: Any, axis: int = 0) -> Any:
         return self.treedef.unflatten([take(arrays[p.name], p.index, axis) for p in self.pieces])
+
+    def types(self, describe: Callable[[str], jax.ShapeDtypeStruct], axis: int = 0) -> Any:
+        """The abstract tree, from a function that gives each array's type."""
+        return self.tree({name: describe(name) for name in self.positions()}, axis)
 
     def arrays(self, tree: Any, axis: int = 0) -> dict[str, Any]:
         groups = self.grouped(self.treedef.flatten_up_to(tree))

@@ -1,0 +1,78 @@
+"""The plan and the first buffers of a new Optimizer."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.sharding import PartitionSpec
+
+from nnlib.core import split
+from nnlib.core.sharding import constrain, sharding_of
+from nnlib.optim.evaluation import Evaluation
+from nnlib.optim.masters import full_precision
+from nnlib.optim.packing import Arrays, Layout, Spec
+from nnlib.optim.plan import Plan, kinds_of
+from nnlib.optim.program import Program
+from nnlib.optim.rule import Rule, as_traced
+from nnlib.optim.views import Shape, View, per_layer, take
+
+
+def start(
+    model: Any, trained: list[Any], tx: optax.GradientTransformation, extras: Arrays
+) -> tuple[Plan, tuple[Any, ...]]:
+    """The plan and the first buffers of an Optimizer. `trained` are the entries of the trainable parameters."""
+    graphdef, arrays = split(model)
+    given = {f"model.{path}": x for path, x in arrays.items()} | extras
+    specs = {name: Spec(x.shape, jax.typeof(x).dtype, sharding_of(x)) for name, x in given.items()}
+    dtypes = {path: specs[f"model.{path}"].dtype for path in arrays}
+    shapes = {e.path: Shape(e.value.shape[: e.stacked], e.value.shape[e.stacked :]) for e in trained}
+    params = {}
+    for path, shape in shapes.items():
+        spec = specs[f"model.{path}"] = specs[f"model.{path}"]._replace(dtype=full_precision(dtypes[path]))
+        params[path] = per_layer(take(as_traced(spec.struct()), (0,) * len(shape.depths)), shape.depths)
+    closed, state = jax.make_jaxpr(lambda params: tx.init(params), return_shape=True)(params)
+    takes_extra = isinstance(tx, optax.GradientTransformationExtraArgs)
+    rule = Rule(tx.update, takes_extra, shapes, View(None, ()))
+    plan = Plan(graphdef, kinds_of(model), dtypes, rule, Layout({}, {}), ()).with_state(state, specs)
+    program, constants = Program.of(closed, plan.rule.params.pieces)
+    if not any(isinstance(x, jax.ShapeDtypeStruct) for x in arrays.values()):
+        return plan, _initial_buffers(plan, program, constants, given)
+    return plan, _abstract_buffers(plan, functools.partial(_initial_buffers, plan, program, constants), given)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _initial_buffers(plan: Plan, init: Program, constants: list[Any], given: Arrays) -> tuple[Any, ...]:
+    """One small program makes every buffer where it will live. A new learning rate is only a new constant."""
+    layout, rule = plan.layout, plan.rule
+    arrays = {
+        name: x if layout.specs[name].is_key else x.astype(layout.specs[name].dtype)
+        for name, x in given.items()
+    }
+    state, whole = Evaluation(layout, rule.params.pieces, constants, arrays.__getitem__, {}).results(
+        rule.state, init.outputs
+    )
+    state |= arrays
+    owners = {p.name: p.path for p in rule.state.pieces if p.path is not None}
+    buffers = []
+    for names in layout.bins:
+        x = whole[names] if names in whole else layout.pack(names, state)
+        if (sharding := layout.sharding(names)) is not None:
+            x = constrain(x, sharding)
+            if names[0] in owners and PartitionSpec.UNCONSTRAINED in tuple(sharding.spec):
+                # The parameter's placement is unknown here, but XLA gives it to what is computed from it.
+                x = jnp.where(True, x, arrays[f"model.{owners[names[0]]}"].real.astype(x.dtype))
+        buffers.append(jnp.copy(x).astype(x.dtype))  # neither an alias nor a weak type
+    return tuple(buffers)
+
+
+def _abstract_buffers(plan: Plan, make: Callable[[Arrays], Any], given: Arrays) -> tuple[Any, ...]:
+    """`jax.eval_shape` would forget the devices, and any placement on Auto axes."""
+    meshes = [x.sharding.mesh for x in given.values() if sharding_of(x) is not None]
+    shardings = map(plan.layout.sharding, plan.layout.bins)
+    return tuple(
+        jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding and sharding.update(mesh=meshes[0]))
+        for x, sharding in zip(jax.eval_shape(make, given), shardings, strict=True)
+    )
