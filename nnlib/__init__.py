@@ -15,3 +15,6 @@ def __getattr__(name: str) -> object:
     if name in ("models", "onnx"):  # imported on use, to keep `import nnlib` quick
         return _importlib.import_module(f"nnlib.{name}")
     raise AttributeError(f"module 'nnlib' has no attribute {name!r}")
+
+
+_importlib.import_module("nnlib.models")
