@@ -46,33 +46,37 @@ def walk(tree: Any, *, statics: bool = False) -> list[Entry]:
     """Every module and array of `tree`, parents first. First paths come in the order of JAX's leaves."""
     entries: list[Entry] = []
     seen: dict[int, int] = {}
-
-    def visit(path: str, node: Any, parent: int, stacked: int) -> None:
-        here = len(entries)
-        first = seen.setdefault(id(node), here)
-        entries.append(_entry((path, node, MODULE, parent, first, stacked)))
-        if first < start:
-            raise ValueError(
-                f"{entries[first].path!r} and {path!r} are one {type(node).__name__}, but no module holds both, "
-                "so JAX would untie them. Put both in one parent module, or nn.clone one."
-            )
-        prefix, stacked = path + "." if path else "", stacked + node.__stacked__
-        for slot, item in _places(node, statics):
-            if slot.role is MODULE and isinstance(item, Node):
-                visit(prefix + slot.path, item, here, stacked)
-            elif statics or slot.role is not STATIC:
-                # A shared module's entries repeat in the same order, so each is as far from its first.
-                origin = len(entries) if first == here else entries[first + len(entries) - here].first
-                entries.append(_entry((prefix + slot.path, item, slot.role, here, origin, stacked)))
-
     roots = [((), tree)] if isinstance(tree, Node) else jax.tree.leaves_with_path(tree, is_leaf=is_node)
     for keys, value in roots:
         start, role = len(entries), _loose_role(value)
         if role is MODULE:
-            visit(dotted(keys), value, -1, 0)
+            _visit(entries, seen, statics, dotted(keys), value, -1, 0)
         elif statics or role is not STATIC:
             entries.append(Entry(dotted(keys), value, role, -1, start, 0))
+        for e in entries[start:] if start else ():
+            if e.first < start:
+                raise ValueError(
+                    f"{entries[e.first].path!r} and {e.path!r} are one {type(e.value).__name__}, but no module "
+                    "holds both, so JAX would untie them. Put both in one parent module, or nn.clone one."
+                )
     return entries
+
+
+# No recursion here is a closure: one that calls itself is a reference cycle, and would keep the arrays alive.
+def _visit(
+    entries: list[Entry], seen: dict[int, int], statics: bool, path: str, node: Any, parent: int, stacked: int
+) -> None:
+    here = len(entries)
+    first = seen.setdefault(id(node), here)
+    entries.append(_entry((path, node, MODULE, parent, first, stacked)))
+    prefix, stacked = path + "." if path else "", stacked + node.__stacked__
+    for slot, item in _places(node, statics):
+        if slot.role is MODULE and isinstance(item, Node):
+            _visit(entries, seen, statics, prefix + slot.path, item, here, stacked)
+        elif statics or slot.role is not STATIC:
+            # A shared module's entries repeat in the same order, so each is as far from its first.
+            origin = len(entries) if first == here else entries[first + len(entries) - here].first
+            entries.append(_entry((prefix + slot.path, item, slot.role, here, origin, stacked)))
 
 
 def arrays(entries: list[Entry]) -> list[Entry]:
@@ -105,22 +109,20 @@ def rebuild(tree: Any, make: Callable[[Any, Layout, list[Any]], Any] | None = No
 
     `make(old, layout, items)` builds each module, children first, in place of `build(layout, items)`.
     """
-    done: dict[int, Any] = {}
+    if not isinstance(tree, Node):
+        walk(tree)  # refuses roots that share a module
+    return jax.tree.map(functools.partial(_rebuilt, {}, make), tree, is_leaf=is_node)
 
-    def visit(node: Any) -> Any:
-        if not isinstance(node, Node):
-            return node
-        if id(node) not in done:
-            values, layout = items(node), node.__layout__
-            for i in layout.submodules:
-                values[i] = visit(values[i])
-            done[id(node)] = make(node, layout, values) if make else build(layout, values)
-        return done[id(node)]
 
-    if isinstance(tree, Node):
-        return visit(tree)
-    walk(tree)  # refuses roots that share a module
-    return jax.tree.map(visit, tree, is_leaf=is_node)
+def _rebuilt(done: dict[int, Any], make: Any, node: Any) -> Any:
+    if not isinstance(node, Node):
+        return node
+    if id(node) not in done:
+        values, layout = items(node), node.__layout__
+        for i in layout.submodules:
+            values[i] = _rebuilt(done, make, values[i])
+        done[id(node)] = make(node, layout, values) if make else build(layout, values)
+    return done[id(node)]
 
 
 def _frames() -> Iterator[tuple[Any, list[Any]]]:

@@ -45,7 +45,7 @@ class Kind:
                 f"nn.{self} takes arrays or a pytree of them, but got {type(x).__name__}. "
                 "Assign modules and plain values without it."
             )
-        x = as_array(x)
+        x = x if isinstance(x, jax.Array) else as_array(x)
         if self is Param and not is_inexact(x):
             raise TypeError(f"nn.Param needs a floating array, but got {x.dtype}. Cast it, or use nn.Buffer.")
         # One object cannot wait under two kinds. Two `Param`s stay one object, which a module then refuses.
@@ -95,6 +95,12 @@ def as_array(x: Any) -> Any:
     """`x` as a JAX array without a weak type, which would change on the first update and retrace the step."""
     if isinstance(x, jax.ShapeDtypeStruct):
         return x
+    if isinstance(x, np.ndarray) and x.dtype.kind in "iu":
+        narrow = x.astype(jax.dtypes.canonicalize_dtype(x.dtype))
+        if (narrow != x).any():
+            raise OverflowError(
+                f"An integer array of shape {x.shape} does not fit {narrow.dtype}. Enable jax_enable_x64."
+            )
     x = x if isinstance(x, jax.Array) else jnp.array(x)
     return x.astype(x.dtype) if getattr(x, "weak_type", False) else x
 

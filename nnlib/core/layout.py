@@ -2,14 +2,14 @@
 
 import dataclasses
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, MappingView
 from typing import Any, ClassVar
 
 import jax
 from jax import tree_util
 
 from nnlib.core.cells import Cell
-from nnlib.core.kinds import ARRAY_TYPES, Buffer, Kind, as_array
+from nnlib.core.kinds import ARRAY_TYPES, Buffer, Kind
 from nnlib.core.readonly import lock
 from nnlib.core.static import fingerprint, picklable, snapshot
 
@@ -26,13 +26,16 @@ class Node:
     __stacked__: ClassVar[bool] = False  # whether the submodules' arrays have a leading axis of `self.depth`
 
 
+_ITEMS = (Node, Iterator, MappingView)  # JAX warns about the last two before we could refuse them
+
+
 def is_node(value: Any) -> bool:
     return isinstance(value, Node)
 
 
 def is_item(value: Any) -> bool:
     """Where the flattening of a container stops. None is an item so that it has a path."""
-    return value is None or isinstance(value, Node)
+    return value is None or isinstance(value, _ITEMS)
 
 
 def join(*paths: str) -> str:
@@ -98,8 +101,10 @@ def _unpickled_field(name: str, slots: tuple[Slot, ...], skeleton: Any) -> Field
     return Field(name, slots, None if type(skeleton) is int else jax.tree.structure(lock(skeleton, is_item)))
 
 
-def analyse(owner: str, name: str, value: Any, kind_of: Callable[[str, Any], Kind]) -> tuple[Field, Any]:
-    """The field for an attribute, and the value to store. `kind_of(path, array)` gives each array's kind."""
+def analyse(
+    owner: str, name: str, value: Any, classify: Callable[[str, Any], tuple[Kind, Any]]
+) -> tuple[Field, Any]:
+    """The field for an attribute, and the value to store. `classify(path, array)` gives an array's kind and form."""
     locked = lock(value, is_item)
     found, treedef = jax.tree.flatten_with_path(locked, is_leaf=is_item)
     if not any(isinstance(item, (Node, *ARRAY_TYPES)) for _, item in found):
@@ -116,8 +121,8 @@ def analyse(owner: str, name: str, value: Any, kind_of: Callable[[str, Any], Kin
                 )
             slots.append(Slot(path, MODULE))
         elif isinstance(item, ARRAY_TYPES):
-            slots.append(Slot(path, kind_of(path, item)))
-            item = as_array(item)
+            kind, item = classify(path, item)
+            slots.append(Slot(path, kind))
         else:
             slots.append(Slot.static(path, item, owner))
             item = slots[-1].value

@@ -1,6 +1,7 @@
 """The `Module` base class: it freezes when constructed, and only a running call can write its buffers."""
 
 import abc
+import functools
 import inspect
 import operator
 import types
@@ -35,22 +36,24 @@ def analyse_all(
     cls: type, values: Mapping[str, Any], known: Mapping[str, Any]
 ) -> dict[str, tuple[Field, Any]]:
     """Analyse attributes. An unmarked array takes the kind that `known` gives for its path."""
-    marked: dict[int, Kind] = {}
+    marked: dict[int, tuple[Kind, Any]] = {}
 
-    def kind_of(path: str, array: Any) -> Kind:
-        kind = take_mark(array) or marked.get(id(array))
+    def classify(path: str, array: Any) -> tuple[Kind, Any]:
+        kind = take_mark(array)
+        if id(array) in marked:
+            return marked[id(array)]
         if kind:
-            return marked.setdefault(id(array), kind)
+            return marked.setdefault(id(array), (kind, as_array(array)))
         if isinstance(known.get(path), Kind):
-            return known[path]
+            return known[path], as_array(array)
         if is_inexact(array):
             raise TypeError(
                 f"{cls.__name__}.{path} is a floating array with no kind. "
                 "Wrap it in nn.Param(...) to train it, or in nn.Buffer(...) to keep it as state."
             )
-        return Buffer
+        return Buffer, as_array(array)
 
-    return {name: analyse(cls.__name__, name, value, kind_of) for name, value in values.items()}
+    return {name: analyse(cls.__name__, name, value, classify) for name, value in values.items()}
 
 
 def assemble(cls: type, analysed: Mapping[str, tuple[Field, Any]]) -> Any:
@@ -66,6 +69,8 @@ class _ModuleType(abc.ABCMeta):
     if not TYPE_CHECKING:  # type checkers and editors should see each class's own __init__
 
         def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+            if cls.__hash__ is None:  # @dataclass takes it away, after the class is made
+                cls.__hash__ = object.__hash__
             module = super().__call__(*args, **kwargs)
             if module.__layout__ is None:
                 values = {**vars(module), "training": module.training}
@@ -106,6 +111,12 @@ class Module(Node, metaclass=_ModuleType):
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
+        for name in (
+            name for name, value in vars(cls).items() if isinstance(value, functools.cached_property)
+        ):
+            raise TypeError(
+                f"{cls.__name__}.{name} is a cached_property, which would go stale or leak a tracer. Use property."
+            )
         cls.__newest__ = types.SimpleNamespace(cls=cls)
         pytree.register(cls)
 

@@ -5,7 +5,7 @@ shared submodule, leaves a `Tie` in its place, and mends the cuts when it is unf
 """
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, NoReturn
 
 from jax import tree_util
@@ -31,27 +31,20 @@ class Tie:
         )
 
 
-def _find_ties(root: Node) -> tuple[Tie, ...]:
-    first: dict[int, tuple[str, Route]] = {}
-    ties = []
-
-    def visit(node: Node, path: str, route: Route) -> None:
-        values, layout = items(node), node.__layout__
-        for i in layout.submodules:
-            child, here = values[i], (*route, i)
-            if id(child) in first:
-                ties.append(Tie(first[id(child)][0], here, first[id(child)][1]))
-            elif isinstance(child, Node):
-                first[id(child)] = join(path, layout.slots[i].path), here
-                if child.__layout__.submodules:
-                    visit(child, *first[id(child)])
-
-    visit(root, "", ())
-    return tuple(ties)
+def _find_ties(node: Node, path: str, route: Route, first: dict[int, tuple[str, Route]]) -> Iterator[Tie]:
+    values, layout = items(node), node.__layout__
+    for i in layout.submodules:
+        child, here = values[i], (*route, i)
+        if id(child) in first:
+            yield Tie(first[id(child)][0], here, first[id(child)][1])
+        elif isinstance(child, Node):
+            first[id(child)] = join(path, layout.slots[i].path), here
+            if child.__layout__.submodules:
+                yield from _find_ties(child, *first[id(child)], first)
 
 
-def _relink(root: Node, ties: tuple[Tie, ...], cut: bool) -> Any:
-    """Copy the modules on the way to each tie, with the tie put in (`cut`) or with its target put back."""
+def _ways(ties: tuple[Tie, ...]) -> dict[Any, Any]:
+    """The routes to the ties and to their targets, as nested dicts."""
     ways: dict[Any, Any] = {}
     for tie in ties:
         for route in (tie.target, tie.route):
@@ -59,29 +52,29 @@ def _relink(root: Node, ties: tuple[Tie, ...], cut: bool) -> Any:
             for i in route:
                 way = way.setdefault(i, {})
         way["tie"] = tie
-    done: dict[Route, Any] = {}
+    return ways
 
-    def visit(node: Any, way: dict[Any, Any], route: Route) -> Any:
-        if "tie" in way:
-            return way["tie"] if cut else done.get(way["tie"].target, node)
-        if way and isinstance(node, Node):
-            values = items(node)
-            for i in sorted(way):
-                values[i] = visit(values[i], way[i], (*route, i))
-            node = build(node.__layout__, values)
-            node.__dict__["__ties__"] = () if cut else None
-        done[route] = node
-        return node
 
-    return visit(root, ways, ())
+def _relink(node: Any, way: dict[Any, Any], cut: bool, route: Route, done: dict[Route, Any]) -> Any:
+    """Copy the modules on the way to each tie, with the tie put in (`cut`) or with its target put back."""
+    if "tie" in way:
+        return way["tie"] if cut else done.get(way["tie"].target, node)
+    if way and isinstance(node, Node):
+        values = items(node)
+        for i in sorted(way):
+            values[i] = _relink(values[i], way[i], cut, (*route, i), done)
+        node = build(node.__layout__, values)
+        node.__dict__["__ties__"] = () if cut else None
+    done[route] = node
+    return node
 
 
 def _flatten(node: Node) -> tuple[list[Any], Any]:
     ties = node.__ties__
     if ties is None:
-        ties = node.__dict__["__ties__"] = _find_ties(node)
+        ties = node.__dict__["__ties__"] = tuple(_find_ties(node, "", (), {}))
     layout = node.__layout__
-    children = attributes(_relink(node, ties, cut=True) if ties else node)
+    children = attributes(_relink(node, _ways(ties), True, (), {}) if ties else node)
     for i, field in layout.mixed:
         pairs = zip(field.slots, field.split(children[i]), strict=True)
         children[i] = field.treedef.unflatten([slot if slot.role == STATIC else item for slot, item in pairs])
@@ -98,7 +91,7 @@ def _unflatten(aux: Any, children: Iterable[Any]) -> Node:
         node, ties = from_attributes(aux, children), ()
     else:
         layout, ties = aux
-        node = _relink(from_attributes(layout, children), ties, cut=False)
+        node = _relink(from_attributes(layout, children), _ways(ties), False, (), {})
     node.__dict__["__ties__"] = ties
     return node
 

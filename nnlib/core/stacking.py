@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from nnlib.core.compare import first_difference
 from nnlib.core.graph import walk
+from nnlib.core.layout import MODULE, join
 
 
 def _run(fn: Callable[[Any], Any], tree: Any) -> Any:
@@ -21,13 +22,14 @@ def _signature(module: Any) -> Any:
 
 
 def stack_modules(modules: Sequence[Any]) -> Any:
-    try:
-        walk(modules)
-    except ValueError as error:
-        raise ValueError(
-            f"The layers of a Stack cannot share a module: {str(error).partition(', but')[0]}. "
-            "Keep it outside the Stack and pass it as an extra argument of the call."
-        ) from None
+    holder: dict[int, int] = {}
+    for i, module in enumerate(modules):
+        for e in walk(module):
+            if e.role is MODULE and holder.setdefault(id(e.value), i) != i and jax.tree.leaves(e.value):
+                raise ValueError(
+                    f"Layers {holder[id(e.value)]} and {i} of a Stack cannot share the {type(e.value).__name__} at "
+                    f"{join(str(i), e.path)!r}. Keep it outside, and pass it as an extra argument of the call."
+                )
     expected = _signature(modules[0])
     for i, module in enumerate(modules):
         if _signature(module) != expected:

@@ -6,9 +6,10 @@ import dis
 import enum
 import functools
 import pkgutil
+import random
 import sys
 import types
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, MappingView
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from nnlib.core.kinds import ARRAY_TYPES
 from nnlib.core.readonly import assemble, contents, read_only
 
 _ATOMS = frozenset({type(None), bool, int, str, bytes})
+_CHANGING = Iterator | MappingView | random.Random | np.random.Generator | np.random.RandomState
 _LIBRARIES = sys.stdlib_module_names | {"jax", "jaxlib", "ml_dtypes", "nnlib", "numpy", "optax"}
 
 Parts = dict[Any, Any]
@@ -117,6 +119,15 @@ def _globals(fn: Any) -> Parts:
     return {name: fn.__globals__.get(name, _Identity(fn.__globals__)) for name in names}
 
 
+def _held(value: Any) -> Iterable[Any]:
+    """What a value that cannot be opened is known to hold: `jax.jit(layer)` its layer, `array.dot` its array."""
+    if isinstance(value, tuple | Mapping):
+        return value.values() if isinstance(value, Mapping) else value
+    if callable(value) and not is_importable(value):
+        return getattr(value, "__wrapped__", None), getattr(value, "__self__", None)
+    return ()
+
+
 def snapshot(value: Any, place: str, _done: dict[int, Any] | None = None) -> Any:
     """A deep copy of `value` that no one can edit. `place` names it in errors."""
     if type(value) in _ATOMS or type(value) is float:
@@ -137,14 +148,16 @@ def snapshot(value: Any, place: str, _done: dict[int, Any] | None = None) -> Any
     if opened is None:
         if isinstance(value, set | frozenset):
             return frozenset(snapshot(item, place, done) for item in value)
-        if not isinstance(value, Hashable | slice):
+        for held in _held(value):
+            snapshot(held, place, done)  # only to look for arrays and modules
+        if isinstance(value, _CHANGING) or not isinstance(value, Hashable | slice):
             raise TypeError(
                 f"{place} is a {type(value).__name__}, which can be neither compared nor made read-only. "
-                "Use a tuple, a dict or a dataclass."
+                "Use a list, a dict or a dataclass, and nn.next_key() for random numbers."
             )
-        if callable(value) and not is_importable(value):  # jax.jit(layer) and its like
-            snapshot(getattr(value, "__wrapped__", None), place, done)
         return value
+    for key in value if isinstance(value, dict) else ():
+        snapshot(key, place, done)
     for name, named in _globals(value).items():
         if _is_module(named):
             snapshot(named, f"{place} (global {name!r})")

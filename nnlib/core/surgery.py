@@ -96,6 +96,8 @@ class _Surgery:
     def run(self) -> Any:
         copied = jax.tree.map(self.copy, self.tree, is_leaf=is_node)
         result = _edit_container(copied, "", self.edits.get(id(None), {}))
+        self.unused = [(owner, inside) for owner, edits in self.edits.items() for inside in edits]
+        self.edits.clear()  # they refer back to `self`, which would keep the old arrays alive
         entries = walk(result)
         if isinstance(result, Node):
             check_untied(entries)
@@ -135,11 +137,10 @@ def replace(tree: T, changes: Mapping[str, Any]) -> T:
         holder = next((holders[p] for p in above if p in holders), -1)
         surgery.plan(holder, path, lambda _, value=value: value)  # type: ignore[misc]
     result = surgery.run()
-    for owner, unused in surgery.edits.items():
-        for inside in unused:
-            path = join(next((e.path for e in surgery.entries if id(e.value) == owner), ""), inside)
-            known = (e.path for e in walk(tree, statics=True))
-            raise ValueError(f"nn.replace found nothing at {path!r}. {nearest(path, known)}")
+    for owner, inside in surgery.unused:
+        path = join(next((e.path for e in surgery.entries if id(e.value) == owner), ""), inside)
+        known = (e.path for e in walk(tree, statics=True))
+        raise ValueError(f"nn.replace found nothing at {path!r}. {nearest(path, known)}")
     return result
 
 

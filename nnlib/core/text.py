@@ -37,27 +37,26 @@ def _container(field: Field, texts: list[str]) -> str:
     return _enclose("[", rows, "]")
 
 
+def _show(role: Any, value: Any, path: str, training: bool, seen: dict[int, str]) -> str:
+    if role == STATIC or (role == MODULE and not isinstance(value, Node)):
+        return show_static(value)
+    if role != MODULE:
+        return f"{role} {show_array(value)}"
+    name, layout = type(value).__name__, value.__layout__
+    if layout is None:
+        return f"<{name}, under construction>"
+    if seen.setdefault(id(value), path) != path:
+        return f"<shared with {seen[id(value)]}>"
+    current = layout.statics | dict(zip(layout.names, attributes(value), strict=True))
+    parts = []
+    for field in layout.fields:
+        if field.name.startswith("__") or (field.name == "training" and value.training == training):
+            continue
+        pairs = zip(field.slots, field.split(current[field.name]), strict=True)
+        texts = [_show(slot.role, item, join(path, slot.path), value.training, seen) for slot, item in pairs]
+        parts.append(f"{field.name}={texts[0] if field.treedef is None else _container(field, texts)}")
+    return _enclose(name + "(", parts, ")")
+
+
 def show_module(root: Node) -> str:
-    seen: dict[int, str] = {}
-
-    def show(role: Any, value: Any, path: str, training: bool) -> str:
-        if role == STATIC or (role == MODULE and not isinstance(value, Node)):
-            return show_static(value)
-        if role != MODULE:
-            return f"{role} {show_array(value)}"
-        name, layout = type(value).__name__, value.__layout__
-        if layout is None:
-            return f"<{name}, under construction>"
-        if seen.setdefault(id(value), path) != path:
-            return f"<shared with {seen[id(value)]}>"
-        current = layout.statics | dict(zip(layout.names, attributes(value), strict=True))
-        parts = []
-        for field in layout.fields:
-            if field.name.startswith("__") or (field.name == "training" and value.training == training):
-                continue
-            pairs = zip(field.slots, field.split(current[field.name]), strict=True)
-            texts = [show(slot.role, item, join(path, slot.path), value.training) for slot, item in pairs]
-            parts.append(f"{field.name}={texts[0] if field.treedef is None else _container(field, texts)}")
-        return _enclose(name + "(", parts, ")")
-
-    return show(MODULE, root, "", True)
+    return _show(MODULE, root, "", True, {})

@@ -3,9 +3,11 @@ import collections
 import copy
 import dataclasses
 import functools
+import gc
 import inspect
 import pickle
 import typing
+import weakref
 
 import jax
 import jax.numpy as jnp
@@ -199,7 +201,7 @@ def test_a_cycle_is_an_error():
 
 
 def test_one_array_in_two_trainable_slots_is_an_error():
-    layer, x = Dense(0), jnp.ones(2)
+    layer, x = Dense(0), jnp.full(2, 1.0)
     with short_error(ValueError, r"Box\.embed\.weight and Box\.head are one array.*share the module"):
         Box(embed=layer, head=nn.Param(layer.weight))
     with short_error(ValueError, r"Box\.a and Box\.b"):
@@ -258,6 +260,51 @@ def test_python_features_work_on_modules():
         Base()
     with pytest.raises(AttributeError, match="misspelt"):
         _ = Model[int]().broken
+
+
+def test_a_dataclass_is_a_module_like_any_other():
+    @dataclasses.dataclass
+    class Scale(nn.Module):
+        weight: jax.Array
+
+        def __call__(self, x):
+            return self.weight * x
+
+    assert jax.jit(Scale(nn.Param(2.0)))(3.0) == 6
+
+
+def test_a_cached_property_is_refused():
+    with short_error(TypeError, r"Model\.total is a cached_property"):
+        type(Box)("Model", (Box,), {"total": functools.cached_property(lambda self: 0)})
+
+
+def test_integers_are_never_cut_short():
+    with short_error(OverflowError, "does not fit int32"):
+        Box(ids=np.array([2**40]))
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        repr,
+        nn.split,
+        nn.eval_mode,
+        nn.clone,
+        lambda m: nn.replace(m, {"n": None}),
+        lambda m: nn.map_modules(lambda fc: Box(fc=fc), m, Dense),
+        nn.pure(lambda m: m.n(0)),
+    ],
+)
+def test_arrays_are_freed_without_the_garbage_collector(use):
+    gc.disable()
+    try:
+        model = Box(layers=[Dense(0)] * 2, n=Counter())
+        weight = weakref.ref(model.layers[0].weight)
+        use(model)
+        del model
+        assert weight() is None
+    finally:
+        gc.enable()
 
 
 def test_a_buffer_may_not_hide_a_class_attribute():

@@ -195,6 +195,9 @@ def test_a_bound_method_keeps_its_object_as_it_was():
         lambda x: jax.jit(lambda: x),
         lambda x: jax.vmap(lambda y: x),
         lambda x: [Dense(1), lambda: x],
+        lambda x: types.MappingProxyType({"a": x}),
+        lambda x: type("Row", (tuple,), {})([x]),
+        lambda x: x.__call__ if callable(x) else x.dot,
     ],
 )
 @pytest.mark.parametrize("hidden", [np.ones(2), jnp.arange(2), Dense(0)], ids=["numpy", "jax", "module"])
@@ -211,7 +214,10 @@ def test_a_global_module_is_hidden_too_but_an_attribute_of_that_name_is_not():
 
 
 def test_a_value_that_cannot_be_compared_is_refused():
-    with short_error(TypeError, r"Box\.value is a deque"):
-        Box(value=collections.deque())
+    for value in [collections.deque(), map(Dense, [0]), {"a": Dense(0)}.values(), np.random.default_rng(0)]:
+        with short_error(TypeError, rf"Box\.value is a {type(value).__name__}"):
+            Box(value=value)
+    with short_error(TypeError, "hides a Dense"):
+        Box(value={Dense(0): 1})
     with short_error(TypeError, r"Box\.keys is an nn\.Keys stream.*next_key"):
         Box(keys=nn.Keys(0))

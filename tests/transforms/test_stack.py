@@ -108,6 +108,11 @@ def test_layers_may_change_the_dtype(given, computed):
     assert_close(stacked.astype("float32"), plain.astype("float32"), tol=float(jnp.finfo(computed).eps) * 2)
 
 
+def test_layers_may_share_a_module_that_has_no_arrays():
+    gelu = nn.GELU()
+    assert nn.Stack([nn.Sequential(Dense(seed), gelu) for seed in range(2)]).depth == 2
+
+
 def test_abstract_layers_stack_and_unstack():
     stack = nn.Stack(jax.eval_shape(lambda: [Dense(0), Dense(1)]))
     assert [stack.layers.bias.shape, nn.unstack(stack)[1].bias.shape] == [(2, 2), (2,)]
