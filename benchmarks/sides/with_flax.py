@@ -62,7 +62,9 @@ def build(layer: spec.Layer, rngs: nnx.Rngs) -> Callable:
             options = {"padding": size // 2, "feature_group_count": groups, "use_bias": False}
             return nnx.Conv(inputs, outputs, (size, size), stride, rngs=rngs, **options)
         case spec.MaxPool(size, stride, padding):
-            return lambda x: nnx.max_pool(x, (size, size), (stride, stride), [(padding, padding)] * 2)
+            return lambda x: nnx.max_pool(
+                x, window_shape=(size, size), strides=(stride, stride), padding=[(padding, padding)] * 2
+            )
         case spec.GlobalMean():
             return lambda x: x.mean((1, 2))
         case spec.BatchNorm(features):
