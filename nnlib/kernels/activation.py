@@ -16,11 +16,9 @@ def gelu(x: jax.Array) -> jax.Array:
     """`x` times the standard normal distribution function at `x`."""
     wide = widened(x)
     z = wide * math.sqrt(0.5)
-    if tuned_for("cpu") and wide.dtype == jnp.float32:
-        # erf is several times cheaper than erfc, but need not reach -1 exactly, and x would magnify the rest.
-        twice = jnp.where(z < -4, 0, 1 + lax.erf(z))
-    else:
-        twice = lax.erfc(-z)
+    # erf is several times cheaper than erfc, but need not reach -1 exactly, and x would magnify the rest.
+    use_erf = tuned_for("cpu") and wide.dtype == jnp.float32
+    twice = jnp.where(z < -4, 0, 1 + lax.erf(z)) if use_erf else lax.erfc(-z)
     return (0.5 * wide * twice).astype(compute_type(None, x))
 
 

@@ -1,4 +1,4 @@
-"""Type and broadcasting rules that the kernels share."""
+"""Type and shape rules that the kernels share."""
 
 import math
 
@@ -6,6 +6,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
+
+from nnlib.kernels.dispatch import tuned_for
+
+
+def suits_cpu_forms(x: jax.Array) -> bool:
+    """Whether to trace a form that was tuned for CPUs and chosen by shape, which must be known and not empty."""
+    return tuned_for("cpu") and all(isinstance(size, int) and size > 0 for size in x.shape)
 
 
 def compute_type(dtype: DTypeLike | None, *arrays: jax.Array | None) -> np.dtype:
@@ -15,9 +22,9 @@ def compute_type(dtype: DTypeLike | None, *arrays: jax.Array | None) -> np.dtype
     return jnp.result_type(float, *(array for array in arrays if array is not None))
 
 
-def widened(x: jax.Array) -> jax.Array:
-    """`x` in at least float32, for statistics and long sums."""
-    return x.astype(jnp.promote_types(x.dtype, jnp.float32))
+def widened(x: jax.Array, dtype: DTypeLike = jnp.float32) -> jax.Array:
+    """`x` in at least float32 and at least `dtype`, for statistics and long sums."""
+    return x.astype(jnp.result_type(x.dtype, jnp.float32, dtype))
 
 
 def trailing(values: jax.Array, like: jax.Array) -> jax.Array:

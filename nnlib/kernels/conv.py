@@ -1,14 +1,19 @@
 """Convolution and its transpose."""
 
+import math
 from collections.abc import Callable
 from functools import lru_cache, partial
 
 import jax
+import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from nnlib.kernels import conv_plain
-from nnlib.kernels.arrays import compute_type, one_batch_axis, trailing
-from nnlib.kernels.sharding import joined, partitioned, spec_of
+from nnlib.kernels import conv_plain, conv_primitive
+from nnlib.kernels.arrays import compute_type, one_batch_axis, suits_cpu_forms, trailing, widened
+from nnlib.kernels.conv_cpu import Geometry
+from nnlib.kernels.conv_primitive import INPUT, OUTPUT
+from nnlib.kernels.sharding import joined, may_be_split, partitioned, spec_of
+from nnlib.kernels.taps import MAX_TAPS
 from nnlib.kernels.window import Pads, Window
 
 
@@ -24,8 +29,16 @@ def conv(
     """Cross-correlate `(..., *spatial, in)` with a weight `(*window.size, in // groups, out)`."""
 
     def product(x: jax.Array, weight: jax.Array) -> jax.Array:
-        x, resolved = window.resolve(x)
-        return conv_plain.output(x, weight, resolved, groups)
+        x, rest = window.repeat_edges(x)
+        geometry = _tuned(x, weight, rest, groups, window.spatial(x))
+        if geometry is None:
+            return conv_plain.output(x, weight, rest, groups)
+        if 1 < groups == x.shape[-1] < weight.shape[-1]:  # Several filters for each channel: still depthwise.
+            x = jnp.repeat(x, weight.shape[-1] // groups, -1)
+            geometry = geometry._replace(groups=weight.shape[-1])
+        return conv_primitive.product(widened(x), widened(weight), role=OUTPUT, geometry=geometry).astype(
+            x.dtype
+        )
 
     return _affine(product, x, weight, bias, dtype, features_axis=-1)
 
@@ -43,7 +56,12 @@ def conv_transpose(
     """The transpose of `conv` on inputs whose spatial axes have these `lengths`."""
 
     def product(x: jax.Array, weight: jax.Array) -> jax.Array:
-        return conv_plain.input_gradient(x, weight, window, groups, lengths)
+        geometry = _tuned(x, weight, window, groups, lengths)
+        if geometry is None:
+            return conv_plain.input_gradient(x, weight, window, groups, lengths)
+        return conv_primitive.product(widened(weight), widened(x), role=INPUT, geometry=geometry).astype(
+            x.dtype
+        )
 
     return _affine(product, x, weight, bias, dtype, features_axis=-2)
 
@@ -63,6 +81,18 @@ def transposed_lengths(
         outputs.append(length * stride + overlap - before - after)
         trims.append((before, after))
     return tuple(outputs), tuple(trims)
+
+
+def _tuned(
+    x: jax.Array, weight: jax.Array, window: Window, groups: int, lengths: tuple[int, ...]
+) -> Geometry | None:
+    """What the tuned forms need to know, or None where the plain form serves better."""
+    sharded = may_be_split(x, weight)
+    # On any platform, XLA's partitioner can count a grouped weight's gradient once for each device.
+    needed = groups > 1 and sharded
+    if needed or (suits_cpu_forms(x) and (groups == 1 or math.prod(window.size) <= MAX_TAPS)):
+        return Geometry(window.with_pairs(lengths), groups, lengths, sharded)
+    return None
 
 
 def _affine(

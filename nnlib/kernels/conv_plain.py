@@ -9,7 +9,8 @@ from nnlib.kernels.window import Window
 
 def output(x: jax.Array, weight: jax.Array, window: Window, groups: int) -> jax.Array:
     """Cross-correlate `x` with `weight`."""
-    pads = window.pads(window.spatial(x))
+    # By name, "same" also serves lengths that are symbolic.
+    pads = "SAME" if window.padding == "same" else window.pads(window.spatial(x))
     return lax.conv_general_dilated(
         x, weight, window.stride, pads, None, window.dilation, _channels_last(window.rank), groups
     )
@@ -25,11 +26,11 @@ def input_gradient(
         for length, outputs, extent, stride, (before, _) in axes
     ]
     ones, layout = (1,) * window.rank, _channels_last(window.rank)
-    mirrored = lax.rev(swap_features(weight, groups), range(window.rank))
+    mirrored = lax.rev(_swap_features(weight, groups), range(window.rank))
     return lax.conv_general_dilated(y, mirrored, ones, pads, window.stride, window.dilation, layout, groups)
 
 
-def swap_features(weight: jax.Array, groups: int) -> jax.Array:
+def _swap_features(weight: jax.Array, groups: int) -> jax.Array:
     """The weight that maps each group's outputs back to its inputs."""
     *size, inputs, outputs = weight.shape
     if groups == 1:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import jax
@@ -10,24 +10,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from nnlib.kernels.arrays import compute_type, widened
-from nnlib.kernels.dispatch import tuned_for
+from nnlib.kernels.arrays import compute_type, suits_cpu_forms, widened
 from nnlib.kernels.sharding import over_spatial_axes
+from nnlib.kernels.taps import MAX_TAPS, padded, taps
 from nnlib.kernels.window import Window
+
+_FEW_TAPS = 9  # A larger window is quicker one axis at a time.
 
 
 @partial(jax.jit, static_argnums=1)
 def max_pool(x: jax.Array, window: Window) -> jax.Array:
     """The largest value in each window. Of equal values, the first gets the gradient; NaN wins."""
-
-    def pool(x: jax.Array) -> jax.Array:
-        x, resolved = window.resolve(x)
-        # XLA's own operation has no gradient for a dilated window.
-        if tuned_for("cpu") or max(window.dilation) > 1:
-            return _fold_taps(x, resolved, _larger, _lowest(x.dtype))
-        return _reduce_window(x, resolved, lax.max, _lowest(x.dtype))
-
-    return over_spatial_axes(pool, x, window.rank)
+    return over_spatial_axes(lambda x: _max_pool(*window.repeat_edges(x)), x, window.rank)
 
 
 @partial(jax.jit, static_argnums=(1, 2))
@@ -35,15 +29,12 @@ def avg_pool(x: jax.Array, window: Window, count_include_pad: bool = True) -> ja
     """The mean of each window, summed in at least float32."""
 
     def pool(x: jax.Array) -> jax.Array:
-        wide, resolved = window.resolve(widened(x))
-        total = partial(
-            _fold_taps if tuned_for("cpu") else _reduce_window, window=resolved, op=lax.add, pad=0.0
-        )
+        wide, rest = window.repeat_edges(widened(x))
         count: Any = math.prod(window.size)
         if not count_include_pad:
             one_image = (1,) * (x.ndim - window.rank - 1) + (*window.spatial(wide), 1)
-            count = total(jnp.ones(one_image, wide.dtype))
-        return (total(wide) / count).astype(compute_type(None, x))
+            count = _sum_pool(jnp.ones(one_image, wide.dtype), rest)
+        return (_sum_pool(wide, rest) / count).astype(compute_type(None, x))
 
     return over_spatial_axes(pool, x, window.rank)
 
@@ -53,15 +44,16 @@ def adaptive_avg_pool(x: jax.Array, sizes: tuple[int, ...]) -> jax.Array:
     """The means of `sizes` windows per spatial axis, which cover it evenly."""
 
     def pool(x: jax.Array) -> jax.Array:
-        y = widened(x)
         if all(size == 1 for size in sizes):
-            return y.mean(range(-len(sizes) - 1, -1), keepdims=True).astype(compute_type(None, x))
+            return x.mean(range(-len(sizes) - 1, -1), keepdims=True)
+        if window := _even_window(x, sizes):
+            return avg_pool(x, window)
         for axis, size in enumerate(sizes, x.ndim - len(sizes) - 1):
-            windows, inside = _adaptive_windows(y, axis, size)
-            y = windows.mean(axis + 1, where=inside)
-        return y.astype(compute_type(None, x))
+            windows, inside = _uneven_windows(x, axis, size)
+            x = windows.mean(axis + 1, where=inside)
+        return x
 
-    return over_spatial_axes(pool, x, len(sizes))
+    return over_spatial_axes(pool, widened(x), len(sizes)).astype(compute_type(None, x))
 
 
 @partial(jax.jit, static_argnums=1)
@@ -69,23 +61,96 @@ def adaptive_max_pool(x: jax.Array, sizes: tuple[int, ...]) -> jax.Array:
     """The maxima of `sizes` windows per spatial axis. Of equal values, the first gets the gradient."""
 
     def pool(x: jax.Array) -> jax.Array:
+        if all(size == 1 for size in sizes):
+            batch = x.shape[: -len(sizes) - 1]
+            positions = x.reshape(*batch, math.prod(x.shape[len(batch) : -1]), x.shape[-1])
+            return _first_max(positions, len(batch)).reshape(*batch, *sizes, x.shape[-1])
+        if window := _even_window(x, sizes):
+            return _max_pool(x, window)
         for axis, size in reversed(list(enumerate(sizes, x.ndim - len(sizes) - 1))):
-            x = _first_max(_adaptive_windows(x, axis, size)[0], axis + 1)
+            x = _first_max(_uneven_windows(x, axis, size)[0], axis + 1)
         return x
 
     return over_spatial_axes(pool, x, len(sizes))
 
 
-def _adaptive_windows(x: jax.Array, axis: int, count: int) -> tuple[jax.Array, np.ndarray | None]:
+def _even_window(x: jax.Array, sizes: tuple[int, ...]) -> Window | None:
+    """The window that fits exactly `sizes` times, if there is one."""
+    lengths = x.shape[-len(sizes) - 1 : -1]
+    size = tuple(length // count for length, count in zip(lengths, sizes, strict=True))
+    fits = all(length % count == 0 for length, count in zip(lengths, sizes, strict=True))
+    return Window(size, size, "valid", (1,) * len(size)) if fits else None
+
+
+def _uneven_windows(x: jax.Array, axis: int, count: int) -> tuple[jax.Array, np.ndarray]:
     """`axis` as two, (window, place in it), and where the places are real: a short window repeats its end."""
-    length = x.shape[axis]
-    if length % count == 0:
-        return x.reshape(*x.shape[:axis], count, length // count, *x.shape[axis + 1 :]), None
-    index = np.arange(count)[:, None]
+    length, index = x.shape[axis], np.arange(count)[:, None]
     starts, stops = index * length // count, -(-(index + 1) * length // count)
     places = starts + np.arange((stops - starts).max())
     inside = (places < stops).reshape((1,) * axis + places.shape + (1,) * (x.ndim - axis - 1))
     return jnp.take(x, np.minimum(places, stops - 1), axis, mode="clip"), inside
+
+
+def _sum_pool(x: jax.Array, window: Window) -> jax.Array:
+    if suits_cpu_forms(x) and window.size == window.stride:
+        return _tiles(x, window).sum(_tile_axes(window))
+    if suits_cpu_forms(x) and max(window.size) <= _FEW_TAPS:
+        return reduce(lambda x, part: reduce(lax.add, taps(x, part)), _parts(x, window), x)
+    return _reduce_window(x, window, lax.add, 0)
+
+
+def _max_pool(x: jax.Array, window: Window) -> jax.Array:
+    # XLA's own operation has no gradient for a dilated window.
+    if (suits_cpu_forms(x) and max(window.size) <= MAX_TAPS) or max(window.dilation) > 1:
+        return reduce(_max_of_taps, _parts(x, window), x)
+    return _reduce_window(x, window, lax.max, _lowest(x))
+
+
+def _parts(x: jax.Array, window: Window) -> list[Window]:
+    """Windows that pool as `window` does. The last axis goes first, so that ties break in row-major order."""
+    if math.prod(window.size) <= _FEW_TAPS:
+        return [window]
+    return [window.with_pairs(window.spatial(x)).along(axis) for axis in reversed(range(window.rank))]
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(1,))
+def _max_of_taps(x: jax.Array, window: Window) -> jax.Array:
+    return reduce(lax.max, taps(x, window, _lowest(x)))
+
+
+@_max_of_taps.defjvp
+def _max_of_taps_jvp(window: Window, primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> Any:
+    """The backward pass keeps only which tap won each window."""
+    (x,), (dx,) = primals, tangents
+    y = _max_of_taps(x, window)
+    best, *others = taps(x, window, _lowest(x))
+    index_type = np.int8 if len(others) < 128 else np.int32
+    winner = jnp.zeros_like(best, index_type)
+    for index, tap in enumerate(others, 1):
+        winner = jnp.where((tap > best) | (tap != tap), index, winner)
+        best = lax.max(best, tap)
+    winner = lax.optimization_barrier(winner)
+
+    if not window.size == window.stride == window.extent:
+        return y, reduce(
+            lax.add, [jnp.where(winner == index, tap, 0) for index, tap in enumerate(taps(dx, window))]
+        )
+    # Where the windows are tiles, the transpose of this is a broadcast and not a sum of padded copies.
+    tiles, axes = _tiles(dx, window), _tile_axes(window)
+    places = [lax.broadcasted_iota(index_type, tiles.shape, axis % tiles.ndim) for axis in axes]
+    place = reduce(lax.add, [p * math.prod(window.size[axis + 1 :]) for axis, p in enumerate(places)])
+    return y, jnp.where(jnp.expand_dims(winner, axes) == place, tiles, 0).sum(axes)
+
+
+def _tiles(x: jax.Array, window: Window) -> jax.Array:
+    """Each spatial axis as two, (window, place in it), for windows that neither overlap nor leave gaps."""
+    shape = list(zip(window.outputs(window.spatial(x)), window.size, strict=True))
+    covered = padded(x, window)[(..., *(slice(count * size) for count, size in shape), slice(None))]
+    return covered.reshape(*x.shape[: -window.rank - 1], *(n for pair in shape for n in pair), x.shape[-1])
+
+
+def _tile_axes(window: Window) -> tuple[int, ...]:
+    return tuple(range(-2 * window.rank, 0, 2))
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(1,))
@@ -96,43 +161,22 @@ def _first_max(x: jax.Array, axis: int) -> jax.Array:
 @_first_max.defjvp
 def _first_max_jvp(axis: int, primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> Any:
     (x,), (dx,) = primals, tangents
-    first = lax.broadcasted_iota(np.int32, x.shape, axis) == jnp.argmax(x, axis, keepdims=True)
+    first = lax.broadcasted_iota(np.int32, x.shape, axis) == lax.expand_dims(
+        lax.argmax(x, axis, np.int32), [axis]
+    )
     return _first_max(x, axis), jnp.where(first, dx, 0).sum(axis)
 
 
-def _lowest(dtype: np.dtype) -> Any:
-    return jnp.iinfo(dtype).min if jnp.issubdtype(dtype, jnp.integer) else -np.inf
+def _lowest(x: jax.Array) -> Any:
+    if x.dtype == bool:
+        return False
+    return jnp.iinfo(x.dtype).min if jnp.issubdtype(x.dtype, jnp.integer) else -np.inf
 
 
-def _larger(a: jax.Array, b: jax.Array) -> jax.Array:
-    return jnp.where((b > a) | (b != b), b, a)
-
-
-def _reduce_window(x: jax.Array, window: Window, op: Callable[..., jax.Array], pad: Any) -> jax.Array:
-    def whole(spatial: tuple[Any, ...], other: Any) -> tuple[Any, ...]:
+def _reduce_window(x: jax.Array, window: Window, op: Callable[..., jax.Array], fill: Any) -> jax.Array:
+    def whole(spatial: tuple[Any, ...], other: Any = 1) -> tuple[Any, ...]:
         return (other,) * (x.ndim - window.rank - 1) + (*spatial, other)
 
-    size, stride, pads = (
-        whole(window.size, 1),
-        whole(window.stride, 1),
-        whole(window.pads(window.spatial(x)), (0, 0)),
-    )
-    return lax.reduce_window(
-        x, np.array(pad, x.dtype), op, size, stride, pads, None, whole(window.dilation, 1)
-    )
-
-
-def _fold_taps(x: jax.Array, window: Window, op: Callable[..., jax.Array], pad: Any) -> jax.Array:
-    """`op` over strided slices, an axis at a time. The last goes first, so ties break in row-major order."""
-    lengths = window.spatial(x)
-    first = x.ndim - window.rank - 1
-    pads = [(0, 0, 0)] * first + [(*pair, 0) for pair in window.pads(lengths)] + [(0, 0, 0)]
-    x = lax.pad(x, np.array(pad, x.dtype), pads)
-    for axis in reversed(range(window.rank)):
-        stride, span = window.stride[axis], (window.outputs(lengths)[axis] - 1) * window.stride[axis] + 1
-        starts = range(0, window.extent[axis], window.dilation[axis])
-        taps = [lax.slice_in_dim(x, start, start + span, stride, first + axis) for start in starts]
-        x = taps[0]
-        for tap in taps[1:]:
-            x = op(x, tap)
-    return x
+    # By name, "same" also serves lengths that are symbolic.
+    pads = "SAME" if window.padding == "same" else whole(window.pads(window.spatial(x)), (0, 0))
+    return lax.reduce_window(x, np.array(fill, x.dtype), op, whole(window.size), whole(window.stride), pads)

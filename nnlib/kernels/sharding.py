@@ -31,13 +31,20 @@ def partitioned(fn: Callable[..., Any], out_specs: Any, *arrays: Any) -> Any:
     An Explicit mesh refuses any operation whose result's placement is ambiguous. Stating the placement once
     and leaving the inside to XLA's partitioner lets one form serve data, tensor and fully sharded parallelism.
     """
-    meshes = [jax.sharding.get_abstract_mesh()]
-    meshes += [jax.typeof(array).sharding.mesh for array in jax.tree.leaves(arrays)]
-    mesh = next((mesh for mesh in meshes if mesh.explicit_axes), None)
+    mesh = next((mesh for mesh in _meshes(arrays) if mesh.explicit_axes), None)
     if mesh is None:
         return fn(*arrays)
     shardings = jax.tree.map(lambda spec: NamedSharding(mesh, spec), out_specs)
     return jax.sharding.auto_axes(fn, axes=mesh.explicit_axes, out_sharding=shardings)(*arrays)
+
+
+def may_be_split(*arrays: jax.Array) -> bool:
+    """Whether XLA's partitioner may split these arrays between devices."""
+    return any(mesh.shape[axis] > 1 for mesh in _meshes(arrays) for axis in mesh.auto_axes)
+
+
+def _meshes(arrays: Any) -> list[Any]:
+    return [jax.sharding.get_abstract_mesh(), *(jax.typeof(x).sharding.mesh for x in jax.tree.leaves(arrays))]
 
 
 def over_spatial_axes(fn: Callable[[jax.Array], jax.Array], x: jax.Array, rank: int) -> jax.Array:

@@ -1,6 +1,6 @@
 """The geometry of a sliding window, for convolutions and pools of any rank."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -52,10 +52,21 @@ class Window(NamedTuple):
         axes = zip(lengths, self.pads(lengths), self.extent, self.stride, strict=True)
         return tuple((length + sum(pads) - extent) // stride + 1 for length, pads, extent, stride in axes)
 
-    def resolve(self, x: jax.Array) -> tuple[jax.Array, "Window"]:
-        """`x` with any repeating padding applied, and this window with the constant padding left, as pairs."""
-        pads = self.pads(self.spatial(x))
+    def along(self, axis: int) -> "Window":
+        """This window on one of its axes, with every other left as it is. The padding must be pairs."""
+
+        def only(values: Any, other: Any) -> Any:
+            return tuple(value if index == axis else other for index, value in enumerate(values))
+
+        return Window(only(self.size, 1), only(self.stride, 1), only(self.padding, (0, 0)), self.dilation)
+
+    def with_pairs(self, lengths: tuple[int, ...]) -> "Window":
+        """This window with its padding spelled out for an input with these lengths."""
+        return self._replace(padding=self.pads(lengths))
+
+    def repeat_edges(self, x: jax.Array) -> tuple[jax.Array, "Window"]:
+        """`x` with any of the `REPEATING` paddings applied, and this window with the padding that is left."""
         if self.padding not in REPEATING:
-            return x, self._replace(padding=pads)
-        widths = [(0, 0)] * (x.ndim - self.rank - 1) + [*pads, (0, 0)]
-        return jnp.pad(x, widths, REPEATING[self.padding]), self._replace(padding=((0, 0),) * self.rank)
+            return x, self
+        widths = [(0, 0)] * (x.ndim - self.rank - 1) + [*self.pads(self.spatial(x)), (0, 0)]
+        return jnp.pad(x, widths, REPEATING[self.padding]), self._replace(padding="valid")

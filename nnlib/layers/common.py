@@ -11,32 +11,19 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from nnlib.core import KeyLike, Keys, Module, Param, label
+from nnlib.kernels.random import random_normal, random_uniform
 
 Initializer = Callable[[jax.Array, tuple[int, ...], Any], jax.Array]
 
 
-@partial(jax.jit, static_argnums=(1, 2))
-def _uniform(key: jax.Array, shape: tuple[int, ...], dtype: np.dtype, bound: float) -> jax.Array:
-    if jnp.issubdtype(dtype, jnp.complexfloating):
-        return jax.lax.complex(*_uniform(key, (2, *shape), jnp.finfo(dtype).dtype, bound))
-    # A draw in half precision has only a few hundred distinct values.
-    wide = jnp.promote_types(dtype, jnp.float32)
-    return jax.random.uniform(key, shape, wide, -bound, bound).astype(dtype)
-
-
-@partial(jax.jit, static_argnums=(1, 2))
-def _normal(key: jax.Array, shape: tuple[int, ...], dtype: np.dtype, std: float) -> jax.Array:
-    return (std * jax.random.normal(key, shape, jnp.promote_types(dtype, jnp.float32))).astype(dtype)
-
-
 def uniform(bound: float) -> Initializer:
     """An initialiser for U(-bound, bound) that compiles once per shape."""
-    return partial(_uniform, bound=bound)
+    return partial(random_uniform, bound=bound)
 
 
 def normal(std: float) -> Initializer:
     """An initialiser for N(0, std**2) that compiles once per shape."""
-    return partial(_normal, std=std)
+    return partial(random_normal, std=std)
 
 
 def parameter(
@@ -175,3 +162,10 @@ def weight_shape(layer: Any, ndim: int) -> tuple[int, ...]:
             "Call an ensemble or a stack of layers through jax.vmap or nn.vmap."
         )
     return shape
+
+
+def is_readable(array: jax.Array | np.ndarray) -> bool:
+    """Whether this process can read all of the array's values now, to check them."""
+    if isinstance(array, np.ndarray):
+        return True
+    return not isinstance(array, jax.core.Tracer) and array.is_fully_addressable

@@ -12,6 +12,7 @@ from nnlib.layers.common import (
     check_dtype,
     check_input,
     check_size,
+    is_readable,
     normal,
     parameter,
     weight_and_bias,
@@ -95,7 +96,7 @@ class Embedding(Module):
         array = ids if isinstance(ids, jax.Array) else np.asarray(ids)
         if array.dtype.kind not in "iu":
             raise TypeError(f"{label(self)} takes integer ids, got {array.dtype}. Use ids.astype(int).")
-        if _readable(array) and array.size:
+        if is_readable(array) and array.size:
             values = np.asarray(array)
             if values.min() < 0 or values.max() >= rows:
                 raise IndexError(
@@ -110,7 +111,4 @@ class Embedding(Module):
         return linear_transposed(x, self.weight, self.dtype)
 
 
-def _readable(array: jax.Array | np.ndarray) -> bool:
-    if isinstance(array, np.ndarray):
-        return True
-    return not isinstance(array, jax.core.Tracer) and array.is_fully_addressable
+_readable = is_readable

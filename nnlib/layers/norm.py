@@ -225,6 +225,10 @@ def _check_features(layer: Any, x: jax.Array, spatial_dims: int = 0) -> int:
     check_input(layer, x, shape[-1], spatial_dims)
     if x.shape[-len(shape) :] != shape:
         raise ValueError(f"{label(layer)} expects a shape that ends in {shape}, got {x.shape}.")
+    if x.dtype.kind == "c":
+        raise TypeError(
+            f"{label(layer)} takes real inputs, got {x.dtype}. Normalise x.real and x.imag apart."
+        )
     return len(shape)
 
 

@@ -15,6 +15,9 @@ from nnlib.layers.linear import Linear
 
 __all__ = ["MLP", "Sequential"]
 
+# Called eagerly, these run through Python and take ten times as long as a small `Linear`.
+_JITTED = {id(fn): jax.jit(fn) for fn in (jax.nn.relu, jax.nn.relu6, jax.nn.gelu, jax.nn.softmax)}
+
 
 class Sequential(Module):
     """Call modules and plain functions in order, each on the result of the last. They are kept in `layers`.
@@ -34,7 +37,7 @@ class Sequential(Module):
 
     def __call__(self, x: Any, *args: Any, **kwargs: Any) -> Any:
         for layer in self.layers:
-            x = layer(x, *args, **kwargs)
+            x = layer(x, *args, **kwargs) if args or kwargs else _JITTED.get(id(layer), layer)(x)
         return x
 
     def __getitem__(self, index: int | slice) -> Any:
@@ -97,8 +100,9 @@ class MLP(Module):
 
     def __call__(self, x: jax.Array) -> jax.Array:
         *hidden, last = self.layers
+        activation = _JITTED.get(id(self.activation), self.activation)
         for layer in hidden:
-            x = self.dropout(self.activation(layer(x)))
+            x = self.dropout(activation(layer(x)))
         return last(x)
 
 
