@@ -8,6 +8,7 @@ from nnlib.display.diffs import diff
 from nnlib.display.ipython import allow_completion, follow_edits
 from nnlib.display.nans import find_nan
 from nnlib.display.summaries import summary
+from nnlib.optim import Optimizer
 
 __all__ = ["diff", "find_nan", "summary"]
 
@@ -26,7 +27,7 @@ def _treescope_repr(self: Any, path: str | None, subtree_renderer: Any) -> Any:
 
 # The packages below this one cannot import it, so their classes get their views from here.
 _shown: Any
-for _shown in (Module,):
+for _shown in (Module, Optimizer):
     _shown._repr_html_, _shown.__treescope_repr__ = _repr_html_, _treescope_repr
 
 if "IPython" in sys.modules and (_shell := sys.modules["IPython"].get_ipython()):

@@ -6,11 +6,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from nnlib.core import state
+from nnlib.core import Module, state
 from nnlib.core.compare import differences
 from nnlib.display.outline import abridge, sharding_of
 from nnlib.display.table import Table
-from nnlib.display.views import public_form, show_sharding
+from nnlib.display.views import optimizer_parts, show_sharding
+from nnlib.optim import Optimizer
 
 
 class Diff(dict[str, tuple[str, str]]):
@@ -43,8 +44,15 @@ def diff(a: Any, b: Any, *, values: bool = False) -> Diff:
     -------------  -----  ------
     layers.0.rate  0.1    0.2
     """
-    a, b = public_form(a), public_form(b)
+    is_alike = jax.tree.structure(a) == jax.tree.structure(b)
+    a, b = jax.tree.map(
+        lambda x: optimizer_parts(x, values=values) if isinstance(x, Optimizer) else x,
+        (a, b),
+        is_leaf=lambda x: isinstance(x, Optimizer | Module),
+    )
     found = Diff((path, (x, y)) for path, x, y in differences(a, b))
+    if not is_alike and not found:  # all else that an Optimizer holds is in its parts
+        found["tx"] = "a transformation", "one with other code or constants"
     left, right = state(a), state(b)
     for path, x in left.items():
         if path in right and path not in found and np.shape(x) == np.shape(right[path]):

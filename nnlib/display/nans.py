@@ -15,7 +15,8 @@ from nnlib.core.kinds import is_inexact
 from nnlib.core.layout import is_node
 from nnlib.display.probes import probed
 from nnlib.kernels.dispatch import plain_forms
-from nnlib.transforms import grad
+from nnlib.optim import Optimizer
+from nnlib.transforms import value_and_grad
 
 
 class Finding(NamedTuple):
@@ -29,7 +30,7 @@ class Finding(NamedTuple):
 
 
 def find_nan(
-    model: Module,
+    model: Module | Optimizer[Any],
     /,
     *args: Any,
     loss_fn: Callable[..., Any] | None = None,
@@ -40,15 +41,19 @@ def find_nan(
 
     With `loss_fn` it runs `loss_fn(model, *args, **kwargs)` instead, and then the backward pass. If there is
     no NaN but the result is infinite, it names the first layer that produces an infinity. The call runs op by
-    op, in the model's present mode, and changes nothing. The result has a `path` and a `message`.
+    op, in the model's present mode, and changes nothing. The result has a `path` and a `message`. Given an
+    Optimizer and a `loss_fn`, it repeats that Optimizer's next step, with the same keys.
 
     >>> model = nn.Sequential(nn.Linear(1, 1, key=0), nn.LayerNorm(1, eps=0.0), nn.Linear(1, 1, key=1))
     >>> nn.find_nan(model, jnp.ones(1))
     LayerNorm at 'layers.1' produces the first NaN.
     """
-    if not isinstance(model, Module):
+    opt = model if isinstance(model, Optimizer) and loss_fn is not None else None
+    module = model.model if isinstance(model, Optimizer) else model
+    if not isinstance(module, Module):
         raise TypeError(
-            f"nn.find_nan takes a module, but got {type(model).__name__}. For an Optimizer, pass opt.model."
+            f"nn.find_nan takes a module or an Optimizer, but got {type(module).__name__}. "
+            "For a function of a model, pass the model, and the function as loss_fn=."
         )
 
     def run(search: _Search, model: Any) -> Any:
@@ -56,25 +61,28 @@ def find_nan(
             out = loss_fn(view, *args, **kwargs) if loss_fn else view(*args, **kwargs)
         return search.watch(out, None, "")
 
+    def loss_and_grads(search: _Search) -> tuple[Any, dict[str, Any]]:
+        def loss(model: Any) -> Any:
+            return jax.tree.leaves(run(search, model))[0]
+
+        return (pure(value_and_grad(loss))(module, rng=rng) if opt is None else opt.grad(loss))[0]
+
     # With no jit, loops and branches run in Python, so the watches report in order.
     with jax.disable_jit(), plain_forms():
-        search = _Search(model)
+        search = _Search(module)
         search.note(_floats((args, kwargs)), None, "The inputs already hold {}.".format)
-        out, _ = pure(functools.partial(run, search))(model, rng=rng)
-        if not search.nan and not all(np.isfinite(x).all() for x in _floats(out)):
-            return search.infinity
-        if search.nan or loss_fn is None:
-            return search.nan
-
-        def gradients(search: _Search) -> dict[str, Any]:
-            return pure(grad(lambda m: jax.tree.leaves(run(search, m))[0]))(model, rng=rng)[0]
-
-        # Watching the backward pass forbids forward-mode derivatives, so first see if there is a need.
-        faulty = [path for path, g in gradients(search).items() if np.isnan(g).any()]
+        if loss_fn is None:
+            out, grads = pure(functools.partial(run, search))(module, rng=rng)[0], {}
+        else:
+            out, grads = loss_and_grads(search)
+        if search.nan or not all(np.isfinite(x).all() for x in _floats(out)):
+            return search.nan or search.infinity
+        # Watching the backward pass forbids forward-mode derivatives, so it waits until there is a need.
+        faulty = [path for path, g in grads.items() if np.isnan(g).any()]
         if not faulty:
             return None
-        gradients(search := _Search(model, backward=True))
-    entries = walk(model)
+        loss_and_grads(search := _Search(module, backward=True))
+    entries = walk(module)
     owner = next(entries[e.parent].path for e in entries if e.path == faulty[0])
     message = f"{search.name(owner)} produces the first NaN, in the gradient of {faulty[0]!r}."
     return search.nan or Finding(owner, message)

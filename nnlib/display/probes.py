@@ -26,7 +26,7 @@ def _probed(cls: Any) -> type:
     def __call__(self: Any, *args: Any, **kwargs: Any) -> Any:
         return _around.get()(self.__probe__[0], functools.partial(cls.__call__, self), args, kwargs)
 
-    return type(cls)(cls.__name__, (cls,), {"__call__": __call__, "__module__": cls.__module__})
+    return type(cls)(cls.__name__, (cls,), {"__call__": __call__, "__module__": __name__})
 
 
 @contextlib.contextmanager

@@ -16,12 +16,14 @@ from nnlib.core.compare import show_array
 from nnlib.core.kinds import Kind
 from nnlib.core.layout import MODULE, STATIC, show_static
 from nnlib.display import outline
-from nnlib.display.views import public_form, show_sharding
+from nnlib.display.views import has_values, optimizer_parts, show_sharding
+from nnlib.optim.named import to_arrays
 
 # These bound the time to build a view and the size of the page, whatever the size of the model.
 _MOST_ROWS = 3000
 _MOST_DRAWN = 150  # arrays
 _MOST_READ = 2**18  # elements of one array; of a larger one only a corner leaves the device
+_MOST_UNPACKED = 1000  # arrays of an Optimizer, since unpacking them compiles
 _OPEN_ROWS = 30  # unfolded at first
 
 _KIND_HUES = {"Param": 150, "Buffer": 70, "Frozen": 250}
@@ -38,8 +40,11 @@ def render(tree: Any) -> Any:
     treescope.type_registries.update_registries_for_imports()
     if isinstance(tree, Module):
         return _View(tree).node(0)
-    rows = [_named(name, _View(part).whole()) for name, part in public_form(tree).items()]
-    return _fold(type(tree).__name__ + "(", rows, ")", is_open=True, color=_color(type(tree)))
+    values = (
+        all(map(has_values, jax.tree.leaves(tree))) and len(to_arrays(tree, abstract=True)) <= _MOST_UNPACKED
+    )
+    rows = [_named(name, _View(part).whole()) for name, part in optimizer_parts(tree, values=values).items()]
+    return _fold("Optimizer(", rows, ")", "" if values else "shapes only", True, _color(type(tree)))
 
 
 class _View:
@@ -74,7 +79,7 @@ class _View:
         """The tree, which need not be a module."""
         if [self.entries[i].path for i in self.below[-1]] == [""]:
             return self.node(0)
-        return _fold("{", self._rows(self.below[-1]), "}", f"{len(self.below[-1]):,} values")
+        return _fold("{", self._rows(self.below[-1]), "}", f"{len(self.below[-1]):,} arrays")
 
     def node(self, i: int) -> Any:
         entry = self.entries[i]
@@ -120,10 +125,9 @@ class _View:
         sharding = outline.sharding_of(x)
         if isinstance(sharding, jax.sharding.NamedSharding):
             label.append(parts.abbreviation_color(parts.text(" " + show_sharding(sharding))))
-        if not isinstance(x, jax.Array) or isinstance(x, jax.core.Tracer):
-            return parts.siblings(*label)
-        if x.is_deleted():
-            return parts.siblings(*label, parts.error_color(parts.text(" donated")))
+        if not has_values(x):
+            is_donated = isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer)
+            return parts.siblings(*label, parts.error_color(parts.text(" donated" * is_donated)))
         is_real = any(jnp.issubdtype(x.dtype, t) for t in (jnp.floating, jnp.integer, jnp.bool_))
         if not is_real or not x.size or self.drawn == _MOST_DRAWN:
             return parts.siblings(*label)

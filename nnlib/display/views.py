@@ -4,9 +4,28 @@ from typing import Any
 
 import jax
 
+from nnlib.core import with_state
+from nnlib.display.outline import sharding_of
+from nnlib.optim import Optimizer
+from nnlib.optim.named import to_arrays
 
-def public_form(tree: Any) -> Any:
-    return tree
+
+def optimizer_parts(opt: Optimizer[Any], *, values: bool) -> dict[str, Any]:
+    """What an Optimizer holds, unpacked, under the names that its files use. No large array is copied."""
+    abstract = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding_of(x)), opt)
+    parts: dict[str, Any] = {"count": None, "model": {}}
+    for name, x in to_arrays(opt if values else abstract).items():
+        group, _, path = name.partition(".")
+        if path:
+            parts.setdefault(group, {})[path] = x
+        else:
+            parts[group] = x
+    return parts | {"model": with_state(abstract.model, parts["model"])}
+
+
+def has_values(x: Any) -> bool:
+    """Whether `x` is a JAX array that is neither traced nor donated."""
+    return isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer) and not x.is_deleted()
 
 
 def show_sharding(sharding: Any) -> str:

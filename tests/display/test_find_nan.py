@@ -1,6 +1,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
 import nnlib as nn
@@ -101,5 +102,16 @@ def test_layers_may_write_and_draw():
 
 
 def test_it_takes_only_a_module():
-    with pytest.raises(TypeError, match=r"takes a module, but got function.*opt\.model"):
+    with pytest.raises(TypeError, match=r"but got function.*loss_fn="):
         nn.find_nan(total, X)
+
+
+def test_an_optimizer_repeats_its_next_step_with_the_same_keys():
+    def loss_fn(model, x):
+        drawn.append(jax.random.key_data(nn.next_key()))
+        return total(model, x)
+
+    drawn, opt = [], nn.Optimizer(nn.Sequential(Shift(-2, jnp.sqrt)), optax.sgd(0.1), rng=5)
+    assert nn.find_nan(opt, X, loss_fn=loss_fn).path == "layers.0"
+    opt.grad(loss_fn, X)
+    np.testing.assert_array_equal(*drawn)
