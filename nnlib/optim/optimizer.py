@@ -127,11 +127,8 @@ class Optimizer(Generic[M]):
         gradients; `aux` then comes stacked, one entry per microbatch. Keyword arguments pass whole.
         `tx` is also given `value`, `grad` and `value_fn`, as L-BFGS needs.
         """
-        store = self._unbatched_store("step")
-        objective = self._objective(store, loss_fn, args, kwargs, has_aux, microbatches)
-        loss, aux, grads, buffers = objective.value_and_grad()
-        plan, store = advance(self._plan, store, grads, buffers, Extra({}, widened(loss), objective.value))
-        return _make(plan, store.copies()), (loss, aux) if has_aux else loss
+        loss, aux, finish = self._begin_step(loss_fn, args, kwargs, has_aux, microbatches)
+        return finish(), (loss, aux) if has_aux else loss
 
     def grad(
         self,
@@ -201,6 +198,18 @@ class Optimizer(Generic[M]):
             store = self._store()
             return {name: store.describe(name) for name in names}
         return _copies(self, tuple(names))
+
+    def _begin_step(self, *call: Any) -> "tuple[Any, Any, Callable[[], Optimizer[M]]]":
+        """The loss, its aux and the rest of the step, which a training loop may run in a branch."""
+        objective = self._objective(self._unbatched_store("step"), *call)
+        loss, aux, grads, buffers = objective.value_and_grad()
+
+        def finish() -> Optimizer[M]:
+            extra = Extra({}, widened(loss), objective.value)
+            plan, store = advance(self._plan, self._store(), grads, buffers, extra)
+            return _make(plan, store.copies())
+
+        return loss, aux, finish
 
     def _objective(self, store: Store, *call: Any) -> Objective:
         """The loss of this step, at the current parameters."""
