@@ -1,0 +1,112 @@
+"""Saving and loading, beside Orbax and Equinox. It needs 5 GB in the temporary folder.
+
+python -m benchmarks.files
+python -m benchmarks.files "10 MB"
+"""
+
+import ctypes
+import functools
+import gc
+import platform
+import re
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+import nnlib as nn
+from benchmarks import harness
+from benchmarks.harness import Table
+
+CASES = {"10 MB": (10, 512), "1 GB": (64, 2048), "5,000 arrays": (2500, 16)}  # layers, and their width
+_AGAINST = {"Orbax": ["Orbax"], "Equinox": ["Equinox"]}
+_ROUNDS = 3
+
+Calls = dict[str, Callable[[], Any]]
+
+
+def build(layers: int, width: int) -> nn.Sequential:
+    rng, layer = np.random.default_rng(0), nn.Linear(width, width, key=0)
+
+    def random(x: jax.Array) -> jax.Array:
+        return jax.device_put(rng.random(x.shape, np.float32) - 0.5)
+
+    return nn.Sequential(*(jax.tree.map(random, layer) for _ in range(layers)))
+
+
+def sides(model: nn.Sequential, folder: Path) -> tuple[Calls, Calls]:
+    """Each library's save, and its load into an abstract tree. The peers get the arrays as plain dicts."""
+
+    def abstract(tree: Any) -> Any:
+        return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding), tree)
+
+    tree = {"layers": [nn.state(layer) for layer in model]}
+    like = abstract(tree)
+    saves: Calls = {"nnlib": functools.partial(nn.save, folder / "nnlib.safetensors", model)}
+    loads: Calls = {"nnlib": functools.partial(nn.load, folder / "nnlib.safetensors", abstract(model))}
+    if orbax := harness.optional("orbax.checkpoint"):
+        checkpointer = orbax.StandardCheckpointer()
+
+        def save() -> None:
+            checkpointer.save(folder / "orbax", tree, force=True)
+            checkpointer.wait_until_finished()
+
+        saves["Orbax"], loads["Orbax"] = save, lambda: checkpointer.restore(folder / "orbax", like)
+    if equinox := harness.optional("equinox"):
+        saves["Equinox"] = lambda: equinox.tree_serialise_leaves(folder / "model.eqx", tree)
+        loads["Equinox"] = lambda: equinox.tree_deserialise_leaves(folder / "model.eqx", like)
+    return saves, loads
+
+
+def growth(call: Callable[[], Any]) -> int:
+    """How far a call takes the process's resident memory above where it was."""
+
+    def status(field: str) -> int:
+        return 1024 * int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)  # or the call would reuse freed memory unseen
+    Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
+    before = status("VmRSS")
+    jax.block_until_ready(call())
+    return max(status("VmHWM") - before, 4096)
+
+
+def measure(cases: list[str]) -> list[Table]:
+    save = Table(
+        "Saving",
+        "A stack of float32 linear layers, over an earlier file. nnlib's time includes its checksums and the "
+        "flush to the disk. Equinox neither flushes nor replaces the file atomically.",
+        _AGAINST,
+    )
+    load = Table("Loading", "The same files, from the page cache into an abstract model.", _AGAINST)
+    memory = Table(
+        "Peak memory of a save and of a load",
+        "How far each raises the process's resident memory. A load's includes the model.",
+        _AGAINST,
+        unit="bytes",
+    )
+    for case in cases:
+        with tempfile.TemporaryDirectory() as folder:
+            saves, loads = sides(build(*CASES[case]), Path(folder))
+            for table, action, calls in (save, "save", saves), (load, "load", loads):
+                # These calls are slow, so the one that measures memory is also the only warm-up.
+                if platform.libc_ver()[0] == "glibc":
+                    memory.rows[f"{case}, {action}"] = {side: [growth(call)] for side, call in calls.items()}
+                rounds = [{side: harness.time_calls(call) for side, call in calls.items()} for _ in range(_ROUNDS)]
+                table.rows[case] = {side: [times[side] for times in rounds] for side in calls}
+    return [table for table in (save, load, memory) if table.rows]
+
+
+def main() -> None:
+    parser = harness.arguments(__doc__)
+    parser.add_argument("cases", nargs="*", default=list(CASES), help=" or ".join(map(repr, CASES)))
+    options = parser.parse_args()
+    harness.report("files", measure(options.cases), save=options.save)
+
+
+if __name__ == "__main__":
+    main()
