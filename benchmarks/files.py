@@ -96,7 +96,9 @@ def measure(cases: list[str]) -> list[Table]:
                 # These calls are slow, so the one that measures memory is also the only warm-up.
                 if platform.libc_ver()[0] == "glibc":
                     memory.rows[f"{case}, {action}"] = {side: [growth(call)] for side, call in calls.items()}
-                rounds = [{side: harness.time_calls(call) for side, call in calls.items()} for _ in range(_ROUNDS)]
+                rounds = [
+                    {side: harness.time_calls(call) for side, call in calls.items()} for _ in range(_ROUNDS)
+                ]
                 table.rows[case] = {side: [times[side] for times in rounds] for side in calls}
     return [table for table in (save, load, memory) if table.rows]
 

@@ -30,7 +30,9 @@ def generators(name: str, count: int, sample: bool) -> dict[str, Callable[[np.nd
         def run(prompt: np.ndarray) -> Any:
             ids = torch.from_numpy(prompt)
             mask = torch.ones_like(ids)
-            return theirs.generate(ids, attention_mask=mask, max_new_tokens=count, do_sample=sample, **options)
+            return theirs.generate(
+                ids, attention_mask=mask, max_new_tokens=count, do_sample=sample, **options
+            )
 
         sides["transformers"] = run
     return sides
@@ -51,10 +53,14 @@ def measure(options: argparse.Namespace) -> list[Table]:
         for batch in options.batch:
             prompt = np.random.default_rng(0).integers(0, 40_000, (batch, options.prompt))
             calls = {side: functools.partial(run, prompt) for side, run in sides.items()}
-            cold, *rounds = [{s: harness.time_calls(call) for s, call in calls.items()} for _ in range(1 + _ROUNDS)]
+            cold, *rounds = [
+                {s: harness.time_calls(call) for s, call in calls.items()} for _ in range(1 + _ROUNDS)
+            ]
             case = f"{MODELS[model].partition('/')[2]}, batch {batch}"
             first.rows[case] = {side: [seconds] for side, seconds in cold.items()}
-            rates.rows[case] = {side: [batch * options.tokens / times[side] for times in rounds] for side in calls}
+            rates.rows[case] = {
+                side: [batch * options.tokens / times[side] for times in rounds] for side in calls
+            }
     return [rates, first]
 
 

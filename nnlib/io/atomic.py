@@ -31,6 +31,13 @@ def _sync_folder(folder: Path) -> None:
             os.close(descriptor)
 
 
+def start_flush(file: BinaryIO) -> None:
+    """Have the disk work while we go on writing, and free the cache of what it has finished."""
+    if hasattr(os, "posix_fadvise"):
+        with contextlib.suppress(OSError):  # it is only advice
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
 @contextlib.contextmanager
 def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     """Open a new file that takes the place of `path` once it is whole and on the disk."""

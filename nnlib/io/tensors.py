@@ -10,12 +10,12 @@ import os
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple, Self
+from typing import Any, BinaryIO, NamedTuple, Self
 
 import numpy as np
 import xxhash
 
-from nnlib.io.atomic import replacing
+from nnlib.io.atomic import replacing, start_flush
 from nnlib.io.dtypes import (
     BY_CODE,
     CODE_OF,
@@ -36,6 +36,7 @@ MAX_RANK = 64  # as in NumPy
 _OPENING = b'{"__metadata__":{"nnlib.checksum":"'
 _DIGITS = 16
 _CHUNK = 1 << 19  # fits in a core's cache
+_FLUSH_EVERY = 1 << 23
 
 
 class DamagedFileError(ValueError):
@@ -72,6 +73,20 @@ def is_shape(shape: Any) -> bool:
     )
 
 
+def _write_data(file: BinaryIO, arrays: Iterable[Any]) -> Iterator[str]:
+    """Write each array, and yield its checksum."""
+    waiting = 0
+    for x in arrays:
+        data, digest = to_bytes(x).data, xxhash.xxh3_64()
+        for at in range(0, len(data), _CHUNK):
+            digest.update(data[at : at + _CHUNK])
+            waiting += file.write(data[at : at + _CHUNK])
+            if waiting >= _FLUSH_EVERY:
+                start_flush(file)
+                waiting = 0
+        yield digest.hexdigest()
+
+
 def write_tensors(path: PathLike, arrays: Mapping[str, Any], notes: Mapping[str, Any]) -> None:
     """Write `arrays` atomically. Each of `notes` becomes JSON text under `nnlib.NAME` in the metadata."""
     # With the widest elements first, every tensor is aligned for readers that map the file.
@@ -99,12 +114,8 @@ def write_tensors(path: PathLike, arrays: Mapping[str, Any], notes: Mapping[str,
     with replacing(path) as file:
         # The header holds the checksums, so it is written last. One array at a time comes to the host.
         file.seek(8 + size + len(padding))
-        checksums = {}
-        for name in names:
-            data = to_bytes(arrays[name]).data
-            checksums[name] = xxhash.xxh3_64_hexdigest(data)
-            file.write(data)
-        covered = middle + "".join(checksums.values()).encode() + rest + padding
+        checksums = "".join(_write_data(file, (arrays[name] for name in names)))
+        covered = middle + checksums.encode() + rest + padding
         header = _OPENING + xxhash.xxh3_64_hexdigest(covered).encode() + covered
         file.seek(0)
         file.write(len(header).to_bytes(8, "little") + header)
@@ -149,6 +160,8 @@ class TensorFile:
         total = os.fstat(self._file.fileno()).st_size
         opening = self._file.read(9)
         size = int.from_bytes(opening[:8], "little")
+        if opening == b"version h":
+            raise DamagedFileError(f"{self.path!r} is a Git LFS pointer, not the file. Run `git lfs pull`.")
         if opening[8:] != b"{":
             raise DamagedFileError(
                 f"{self.path!r} is damaged, or is not a safetensors file. For a file from torch.save, "

@@ -14,6 +14,17 @@ _WEIGHTS = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
 
 
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        if path.stat().st_size > MAX_HEADER:
+            raise ValueError(f"it has more than {MAX_HEADER:,} bytes")
+        if not isinstance(value := parse_json(path.read_bytes()), dict):
+            raise ValueError("it is not a JSON object")
+    except ValueError as error:
+        raise ValueError(f"Cannot read {str(path)!r}: {error}.") from None
+    return value
+
+
 class Folder:
     """Finds a model's files by name. From the hub, it downloads each one when it is asked for."""
 
@@ -49,26 +60,18 @@ class Folder:
             raise FileNotFoundError(f"{self.name!r} has no {name}. Copy or download the whole model.")
         return path
 
-    def json(self, name: str) -> dict[str, Any]:
-        path = self.require(name)
-        try:
-            if path.stat().st_size > MAX_HEADER:
-                raise ValueError(f"it has more than {MAX_HEADER:,} bytes")
-            if not isinstance(value := parse_json(path.read_bytes()), dict):
-                raise ValueError("it is not a JSON object")
-        except ValueError as error:
-            raise ValueError(f"Cannot read {str(path)!r}: {error}.") from None
-        return value
+    def config(self) -> dict[str, Any]:
+        return _read_json(self.require("config.json"))
 
     def _weight_files(self) -> list[Path]:
         if path := self.find(_WEIGHTS):
             return [path]
-        if not self.find(_INDEX):
+        if not (index := self.find(_INDEX)):
             raise FileNotFoundError(
                 f"{self.name!r} has neither {_WEIGHTS} nor {_INDEX}. Pickled weights are never read: "
                 "convert them, or use nn.from_torch(model, torch.load(path))."
             )
-        places = self.json(_INDEX).get("weight_map")
+        places = _read_json(index).get("weight_map")
         if not isinstance(places, dict):
             raise ValueError(f"{_INDEX} of {self.name!r} has no weight_map.")
         for name in places.values():

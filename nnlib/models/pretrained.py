@@ -28,7 +28,7 @@ def load_pretrained(
     if not jnp.issubdtype(dtype, jnp.floating):
         raise TypeError(f"load_pretrained needs a floating dtype, but got {dtype!r}.")
     folder = Folder(name_or_folder, revision)
-    config = folder.json("config.json")
+    config = folder.config()
     try:
         recipe = recipe_for(config)
     except ValueError as error:
