@@ -30,7 +30,10 @@ MODELS: dict[str, tuple[str, Callable[[], Workload]]] = {
     "mlp": ("MLP, 32 x 784", lambda: workloads.mlp(32, 784, 256)),
     "resnet": ("ResNet-18, one 224 x 224 image", lambda: workloads.resnet(1, 224, 64)),
     "depthwise": ("depthwise CNN, one 128 x 128 image", lambda: workloads.depthwise(1, 128, 32, 6)),
-    "transformer": ("transformer, 4 x 256, 128 tokens", lambda: workloads.transformer(1, 128, 256, 4, 4, 4096)),
+    "transformer": (
+        "transformer, 4 x 256, 128 tokens",
+        lambda: workloads.transformer(1, 128, 256, 4, 4, 4096),
+    ),
     "lstm": ("LSTM, 256 wide, 8 x 64 tokens", lambda: workloads.lstm(8, 64, 256, 96)),
     "gpt2": ("GPT-2's shape, 128 tokens", lambda: workloads.transformer(1, 128, 768, 12, 12, 50257)),
     "stack": ("transformer in a Stack", lambda: workloads.transformer(1, 128, 256, 4, 4, 4096, stacked=True)),
@@ -57,13 +60,23 @@ def nnlib_exporter(workload: Workload) -> Callable[..., Any]:
     return lambda path, verify=False: export(model, path, workload.x, shapes="batch, ...", verify=verify)
 
 
+def from_zeros(rnn: Any, hidden: int, x: jax.Array) -> jax.Array:
+    return rnn(x, initial_carry=(jax.numpy.zeros((x.shape[0], hidden)),) * 2)
+
+
 def jax2onnx_exporter(workload: Workload) -> Callable[[Path], Any]:
     import jax2onnx
+    from flax import nnx
 
     from benchmarks.sides import with_flax
 
     model = randomised(with_flax.make(workload))
     model.eval()
+    for i, layer in enumerate(model.layers):
+        if isinstance(
+            layer, nnx.RNN
+        ):  # Left to make its own first state, it draws a key, which jax2onnx refuses.
+            model.layers[i] = functools.partial(from_zeros, layer, layer.cell.hidden_features)
     inputs = [jax.ShapeDtypeStruct(("batch", *workload.x.shape[1:]), workload.x.dtype)]
     return lambda path: jax2onnx.to_onnx(model, inputs, return_mode="file", output_path=str(path))
 
@@ -123,7 +136,9 @@ def export_tables(names: list[str], folder: Path) -> Iterator[Table]:
 
 def runner(path: Path, x: np.ndarray) -> Callable[[], Any]:
     options = onnxruntime.SessionOptions()
-    options.add_session_config_entry("session.force_spinning_stop", "1")  # or idle threads slow the other side
+    options.add_session_config_entry(
+        "session.force_spinning_stop", "1"
+    )  # or idle threads slow the other side
     session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
     return functools.partial(session.run, None, {session.get_inputs()[0].name: x})
 
@@ -140,7 +155,9 @@ def latency_table(names: list[str], folder: Path) -> Iterator[Table]:
         nnlib_exporter(workload)(folder / "ours.onnx")
         sides = {"nnlib": runner(folder / "ours.onnx", workload.x)}
         if has_peer:
-            sides["PyTorch"] = runner(folder / "torch.onnx", export_with_torch(workload, folder / "torch.onnx"))
+            sides["PyTorch"] = runner(
+                folder / "torch.onnx", export_with_torch(workload, folder / "torch.onnx")
+            )
         table.rows[title] = time_sides(sides, seconds=0.5, rounds=9)
     yield table
 

@@ -11,6 +11,7 @@ import numpy as np
 import onnx_ir as ir
 from onnx.reference.ops import load_op
 
+from nnlib.onnx.errors import ExportError
 from nnlib.onnx.sizes import Shape, Size, Source, evaluate, is_static
 
 Value = ir.Value
@@ -19,7 +20,20 @@ _PREDICATES = {"Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "IsN
 ELEMENTWISE = _PREDICATES | {
     *("Add", "Sub", "Mul", "Div", "Mod", "Pow", "Max", "Min", "Clip", "Where", "Cast", "Neg", "Abs", "Sign"),
     *("Floor", "Ceil", "Round", "Sqrt", "Reciprocal", "Exp", "Log", "Erf", "Sin", "Cos", "Tan", "Asin"),
-    *("Acos", "Atan", "Sinh", "Cosh", "Tanh", "Asinh", "Acosh", "Atanh", "Sigmoid", "Relu", "PRelu", "LeakyRelu"),
+    *(
+        "Acos",
+        "Atan",
+        "Sinh",
+        "Cosh",
+        "Tanh",
+        "Asinh",
+        "Acosh",
+        "Atanh",
+        "Sigmoid",
+        "Relu",
+        "PRelu",
+        "LeakyRelu",
+    ),
     *("Elu", "Gelu", "Softplus", "Softsign", "And", "Or", "Xor", "Not", "BitShift", "BitwiseAnd"),
     *("BitwiseOr", "BitwiseXor", "BitwiseNot"),
 }
@@ -60,7 +74,7 @@ class Builder:
         self.sources: dict[str, Source] = {}
         self.output_names: list[str] = []
         self._names: collections.Counter[str] = collections.Counter()
-        self._symbols: dict[str, Size] = {}
+        self._shapes: dict[Value, Shape] = {}  # with JAX's symbolic sizes, where ONNX has only their text
         self._literals: dict[tuple[Any, ...], Value] = {}
         self._sizes: dict[Any, Value] = {}
         # Sizes are computed once, before this placeholder, where every subgraph can see them.
@@ -82,12 +96,15 @@ class Builder:
     def describe(self, x: Value, shape: Shape | None, dtype: Any) -> None:
         x.type = ir.TensorType(ir.DataType.from_numpy(stored_dtype(dtype)))
         if shape is not None:
-            self._symbols.update({str(size): size for size in shape if not is_static(size)})
-            x.shape = ir.Shape([int(size) if is_static(size) else str(size) for size in shape])
+            self._shapes[x] = shape = tuple(int(size) if is_static(size) else size for size in shape)
+            x.shape = ir.Shape([size if isinstance(size, int) else str(size) for size in shape])
 
     def shape(self, x: Value) -> Shape:
-        assert x.shape is not None, f"{x.name} has no shape: pass shape= to the op that makes it"
-        return tuple(size if isinstance(size, int) else self._symbols[str(size)] for size in x.shape)
+        if x in self._shapes:
+            return self._shapes[x]
+        if x.shape is None:
+            raise ExportError(f"the shape of {x.name!r} is unknown: pass shape= to the g.op that makes it")
+        return tuple(x.shape)  # a folded constant
 
     def weight(self, name: str, array: Any) -> Value:
         """An initialiser that keeps its name, and is folded only where that does not grow the file."""
@@ -157,7 +174,7 @@ class Builder:
         values = [self.value(op_type.lower(), shape, dtype) for shape, dtype in outputs]
         domain = attrs.pop("domain", "")
         self.root.opset_imports.setdefault(domain, 1)
-        attributes = ir.convenience.convert_attributes(attrs)
+        attributes = [_attribute(name, value) for name, value in attrs.items()]
         node = ir.Node(domain, op_type, inputs, attributes, outputs=values, name=values[0].name)
         if self.cursor is self._prologue_end:
             node.meta["size"] = True
@@ -209,6 +226,7 @@ class Builder:
     def finish(self) -> None:
         """End the part of the export in which sizes can be computed."""
         self.root.remove(self._prologue_end)
+        self._literals.clear()  # later passes may change a constant that has one use
 
     # Sizes at run time
 
@@ -355,6 +373,13 @@ class Builder:
         bounds = (self.scalar(n, counter) for n in (0, shape[axis], 1))
         positions = self.cast(self.op("Range", *bounds, shape=(shape[axis],)), dtype)
         return self.reshape(positions, [size if i == axis else 1 for i, size in enumerate(shape)])
+
+
+def _attribute(name: str, value: Any) -> ir.Attr:
+    # onnx-ir infers the type of a list slowly, and nearly every list here holds integers.
+    if isinstance(value, list | tuple) and all(isinstance(item, int) for item in value):
+        return ir.AttrInt64s(name, value)
+    return ir.convenience.convert_attribute(name, value)
 
 
 def _unit_axes(short: Shape, long: Shape) -> list[int] | None:

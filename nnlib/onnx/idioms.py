@@ -266,25 +266,50 @@ def _rms_norm(out: Var, x: Var, eps: Var, axes: tuple[int, ...]) -> Replacement:
     )
 
 
+@_idiom(*_over_root(("sub", "x", "mean"), "variance"))
+def _batch_norm(out: Var, x: Var, mean: Var, variance: Var, eps: Var) -> Replacement:
+    statistics = [_per_feature(term, x, len(x.shape) - 1) for term in (mean, variance)]
+    if len(x.shape) < 2 or x.shape != out.shape or out.dtype != np.float32 or _number(eps) is None:
+        return None
+    if statistics[0] is None or statistics[1] is None or not is_static(x.shape[-1]):
+        return None
+    return "batch_norm", [x, statistics[0], statistics[1]], {"axes": (len(x.shape) - 1,), "eps": _number(eps)}
+
+
+# How many inputs each norm has before its weight.
+_NORMS = {"layer_norm": 1, "rms_norm": 1, "batch_norm": 3}
+
+
 @_idiom(("mul", "normed", "term"))
 def _norm_weight(out: Var, normed: Var, term: Var) -> Replacement:
-    eqn = normed.producer
-    if eqn and eqn.name in ("layer_norm", "rms_norm") and len(eqn.inputs) == 1:
-        return _with_term(eqn, out, term)
-    return None
+    return _with_term(out, normed, term, 0)
 
 
 @_idiom(("add", "normed", "term"))
 def _norm_bias(out: Var, normed: Var, term: Var) -> Replacement:
-    eqn = normed.producer
-    return _with_term(eqn, out, term) if eqn and eqn.name == "layer_norm" and len(eqn.inputs) == 2 else None
+    return _with_term(out, normed, term, 1)
 
 
-def _with_term(norm: Eqn, out: Var, term: Var) -> Replacement:
-    """The norm with a weight or bias as one more input, if that has the shape of its trailing axes."""
-    first, weight = norm.params["axes"][0], _before_broadcast(term)
-    features = out.shape[first:]
-    trailing = len(features) == len(norm.params["axes"]) and out.shape == norm.outputs[0].shape
-    if trailing and term.shape == (1,) * first + features and math.prod(weight.shape) == math.prod(features):
-        return norm.name, [*norm.inputs, weight], norm.params
-    return None
+def _with_term(out: Var, normed: Var, term: Var, position: int) -> Replacement:
+    """The norm with a weight (position 0) or a bias (1) as one more input."""
+    norm = normed.producer
+    if norm is None or norm.name not in _NORMS or len(norm.inputs) != _NORMS[norm.name] + position:
+        return None
+    axes = norm.params["axes"]
+    weight = _per_feature(term, normed, axes[0])
+    is_trailing = axes[0] + len(axes) == len(out.shape)
+    if (
+        weight is None
+        or not is_trailing
+        or out.shape != normed.shape
+        or (norm.name, position) == ("rms_norm", 1)
+    ):
+        return None
+    return norm.name, [*norm.inputs, weight], norm.params
+
+
+def _per_feature(term: Var, x: Var, first: int) -> Var | None:
+    """The array behind `term`, if that has the axes of `x` from `first` on, and no others."""
+    source, features = _before_broadcast(term), x.shape[first:]
+    fits = term.shape == (1,) * first + features and math.prod(source.shape) == math.prod(features)
+    return source if fits else None

@@ -6,7 +6,7 @@ import onnx
 import onnx_ir as ir
 from onnx_ir.passes import common
 
-from nnlib.onnx.affine import absorb_affine, use_batch_norm, use_gemm
+from nnlib.onnx.affine import absorb_affine, use_gemm
 from nnlib.onnx.builder import Builder, Value, made_by
 from nnlib.onnx.folding import fold_constants
 from nnlib.onnx.layout import postpone_transposes
@@ -21,7 +21,7 @@ def optimise(g: Builder) -> ir.Model:
     common.RemoveUnusedNodesPass()(model)
     common.CommonSubexpressionEliminationPass()(model)
     fold_constants(g, model)
-    for rule in (absorb_affine, use_batch_norm, use_gemm, _tidy_reduction):
+    for rule in (absorb_affine, use_gemm, _tidy_reduction):
         rewrite(g, rule)
     common.IdentityEliminationPass()(model)
     common.RemoveUnusedNodesPass()(model)

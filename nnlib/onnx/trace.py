@@ -173,6 +173,8 @@ def _check_sizes(
         try:
             holds = evaluate(constraint, sizes)
         except KeyError as name:
-            raise ExportError(f"The constraint {constraint!r} names {name}, which is no free axis in `shapes`.") from None
+            raise ExportError(
+                f"The constraint {constraint!r} names {name}, which is no free axis in `shapes`."
+            ) from None
         if not holds:
             raise ExportError(f"The example inputs, with {sizes}, break the constraint {constraint!r}.")

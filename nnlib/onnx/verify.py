@@ -34,7 +34,9 @@ def verify(serialised: Serialised, traced: Traced, tolerance: float) -> tuple[fl
     weights = [onnxruntime.OrtValue.ortvalue_from_numpy(array) for _, array in serialised.external.values()]
     if weights:
         options.add_external_initializers(list(serialised.external), weights)
-    session = _in_runtime(onnxruntime.InferenceSession, serialised.message, options, providers=["CPUExecutionProvider"])
+    session = _in_runtime(
+        onnxruntime.InferenceSession, b"".join(serialised.chunks), options, providers=["CPUExecutionProvider"]
+    )
     worst = 0.0
     for sizes in runs:
         inputs = _resized(traced, sizes)
@@ -50,7 +52,8 @@ def verify(serialised: Serialised, traced: Traced, tolerance: float) -> tuple[fl
             if error > (tolerance if result.dtype.kind == "f" else 0):
                 raise ExportError(
                     f"onnxruntime and JAX disagree on {arg.name!r}{f' with {sizes}' if sizes else ''}: {difference}. "
-                    f"Nothing was written. If rounding explains it, pass a `tolerance` above {tolerance:g}."
+                    f"Nothing was written. If rounding explains it, pass a `tolerance` above {tolerance:g}, "
+                    "or for integers verify=False."
                 )
             worst = max(worst, error)
     return worst, runs

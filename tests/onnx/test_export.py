@@ -59,9 +59,17 @@ def test_weights_are_named_by_path_and_shared_ones_are_stored_once(net):
 
 
 def test_methods_partials_closures_and_jitted_models_keep_their_names(net):
-    for fn in (net.encode, functools.partial(Net.encode, net), lambda features: net.encode(features), jax.jit(net.encode)):
+    for fn in (
+        net.encode,
+        functools.partial(Net.encode, net),
+        lambda features: net.encode(features),
+        jax.jit(net.encode),
+    ):
         exported = Exported(fn, X).check()
-        assert (list(exported.report.inputs), set(exported.initialisers)) == (["features"], {"first.weight", "first.bias"})
+        assert (list(exported.report.inputs), set(exported.initialisers)) == (
+            ["features"],
+            {"first.weight", "first.bias"},
+        )
 
 
 def test_a_shared_convolution_is_stored_once_and_not_scaled():
@@ -78,12 +86,25 @@ class Pair(NamedTuple):
 def test_pytrees_get_readable_names():
     def fn(batch, scale):
         image = batch["image"]
-        return {"stats": Pair(image.mean(1), image.std(1)), "same": [image, image], "scale": scale, "none": None}
+        return {
+            "stats": Pair(image.mean(1), image.std(1)),
+            "same": [image, image],
+            "scale": scale,
+            "none": None,
+        }
 
     report = Exported(fn, {"image": X, "unused": [X]}, np.float32(2), shapes=["n, _", None]).check().report
-    assert report.inputs == {"batch.image": "float32[n, 4]", "batch.unused.0": "float32[n, 4]", "scale": "float32[]"}
+    assert report.inputs == {
+        "batch.image": "float32[n, 4]",
+        "batch.unused.0": "float32[n, 4]",
+        "scale": "float32[]",
+    }
     assert list(report.outputs) == ["same.0", "same.1", "scale_1", "stats.mean", "stats.spread"]
-    assert list(Exported(lambda x: (x + 1, x + 1, 1), X).check().report.outputs) == ["output.0", "output.1", "output.2"]
+    assert list(Exported(lambda x: (x + 1, x + 1, 1), X).check().report.outputs) == [
+        "output.0",
+        "output.1",
+        "output.2",
+    ]
 
 
 def test_sizes_are_computed_at_run_time():
@@ -91,7 +112,16 @@ def test_sizes_are_computed_at_run_time():
         n, m = x.shape
         loop = lax.fori_loop(0, n, lambda i, total: total + x[i].sum() / m, 0.0)
         branch = lax.switch(n % 3, [lambda: x, lambda: x * m, lambda: jnp.tril(x)])
-        return x.reshape(-1, 2), x.T.reshape(n, m), x[::2, 1:], x[-1], jnp.concatenate([x[0], y]), x.var(0), loop, branch
+        return (
+            x.reshape(-1, 2),
+            x.T.reshape(n, m),
+            x[::2, 1:],
+            x[-1],
+            jnp.concatenate([x[0], y]),
+            x.var(0),
+            loop,
+            branch,
+        )
 
     exported = Exported(fn, X, normal(3), shapes=["n, 2*k", "t + 1"])
     exported.check().check(normal(3, 2), normal(5)).check(normal(1, 6), normal(2))
@@ -121,7 +151,9 @@ def test_what_only_steers_jax_leaves_no_trace():
 
 def test_jax_computes_constants_that_onnx_cannot():
     weight = jnp.asarray(normal(4, 4) + 3 * np.eye(4, dtype=np.float32))
-    exported = Exported(lambda x: x @ jnp.linalg.inv(weight) + jax.random.uniform(jax.random.key(0), (1, 4)), X)
+    exported = Exported(
+        lambda x: x @ jnp.linalg.inv(weight) + jax.random.uniform(jax.random.key(0), (1, 4)), X
+    )
     assert exported.check().operators == {"Gemm": 1}
 
 
@@ -136,7 +168,10 @@ def test_jax_computes_constants_that_onnx_cannot():
         (jax.nn.elu, "Elu"),
         (jax.nn.leaky_relu, "LeakyRelu"),
         (jax.nn.relu6, "Clip"),
-        (lambda x: (x - x.mean(-1, keepdims=True)) / jnp.sqrt(x.var(-1, keepdims=True) + 0.1), "LayerNormalization"),
+        (
+            lambda x: (x - x.mean(-1, keepdims=True)) / jnp.sqrt(x.var(-1, keepdims=True) + 0.1),
+            "LayerNormalization",
+        ),
     ],
 )
 def test_formulas_from_any_source_become_one_node(fn, operator):
@@ -153,7 +188,13 @@ def test_near_misses_of_formulas_keep_their_meaning():
         centred = x - x.mean(1, keepdims=True)
         unbiased = centred / jnp.sqrt(x.var(1, keepdims=True, ddof=1) + 0.1)
         by_row = centred * lax.rsqrt(jnp.square(centred).mean(1, keepdims=True) + 0.1) * x[0][:, None]
-        return gelu(x), shifted / shifted.sum(0, keepdims=True), shifted / shifted.sum(1)[None], unbiased, by_row
+        return (
+            gelu(x),
+            shifted / shifted.sum(0, keepdims=True),
+            shifted / shifted.sum(1)[None],
+            unbiased,
+            by_row,
+        )
 
     assert not Exported(fn, normal(4, 4)).check().operators.keys() & {"Gelu", "Softmax"}
 
@@ -166,7 +207,9 @@ def test_half_precision(path, dtype, stored):
 
 def test_double_precision(path):
     with jax.enable_x64():
-        report = export(lambda x: jax.nn.softmax(x @ x.T)[x.argmax(1)], path, X.astype(np.float64), tolerance=1e-12)
+        report = export(
+            lambda x: jax.nn.softmax(x @ x.T)[x.argmax(1)], path, X.astype(np.float64), tolerance=1e-12
+        )
     assert report.outputs == {"output": "float64[2, 2]"}
 
 

@@ -14,9 +14,14 @@ def several(strategy, count):
     return st.tuples(*[strategy] * count)
 
 
-@given(several(st.tuples(st.integers(-3, 3), st.integers(-3, 3), st.integers(0, 2)), 2), several(st.integers(1, 4), 2))
+@given(
+    several(st.tuples(st.integers(-3, 3), st.integers(-3, 3), st.integers(0, 2)), 2),
+    several(st.integers(1, 4), 2),
+)
 def test_padding_of_either_sign_and_between_elements(config, shape):
-    assume(all(low + high + n + (n - 1) * gap >= 0 for n, (low, high, gap) in zip(shape, config, strict=True)))
+    assume(
+        all(low + high + n + (n - 1) * gap >= 0 for n, (low, high, gap) in zip(shape, config, strict=True))
+    )
     Exported(lambda x: lax.pad(x, x[0, 0], config), normal(*shape)).check()
 
 
@@ -37,7 +42,10 @@ def test_convolutions(data):
     numbers = lax.ConvDimensionNumbers(*map(tuple, orders))
 
     def conv(x):
-        return [lax.conv_general_dilated(x, kernel, strides, padding, s, dilation, numbers, groups) for s in (spacing, None)]
+        return [
+            lax.conv_general_dilated(x, kernel, strides, padding, s, dilation, numbers, groups)
+            for s in (spacing, None)
+        ]
 
     Exported(conv, x).check()
 
@@ -52,7 +60,9 @@ def test_windows(data):
 
     window, strides = per_axis(st.integers(1, 3), 1), per_axis(st.integers(1, 3), 1)
     padding = per_axis(several(st.integers(0, 2), 2), (0, 0))
-    spacing, dilation = (data.draw(st.sampled_from([None, None, per_axis(st.integers(1, 2), 1)])) for _ in "ab")
+    spacing, dilation = (
+        data.draw(st.sampled_from([None, None, per_axis(st.integers(1, 2), 1)])) for _ in "ab"
+    )
 
     def pools(x):
         def pool(x, start, op):
@@ -77,8 +87,13 @@ def test_windows_and_reductions_with_any_function():
 
 @given(st.data())
 def test_contractions(data):
-    batch, summed, left, right = (letters[: data.draw(st.integers(0, 2))] for letters in ("ab", "cd", "ef", "gh"))
-    a, b, out = ("".join(data.draw(st.permutations(s))) for s in (batch + summed + left, batch + summed + right, batch + left + right))
+    batch, summed, left, right = (
+        letters[: data.draw(st.integers(0, 2))] for letters in ("ab", "cd", "ef", "gh")
+    )
+    a, b, out = (
+        "".join(data.draw(st.permutations(s)))
+        for s in (batch + summed + left, batch + summed + right, batch + left + right)
+    )
     sizes = {letter: data.draw(st.integers(1, 3)) for letter in batch + summed + left + right}
     x, y = (normal(*(sizes[letter] for letter in axes), seed=len(axes)) for axes in (a, b))
     Exported(lambda x, y: jnp.einsum(f"{a},{b}->{out}", x, y), x, y).check()
@@ -116,7 +131,11 @@ STEPS = {
 }
 
 
-@given(st.lists(st.sampled_from(list(STEPS)), min_size=1, max_size=4), st.sampled_from([1, 2]), st.sampled_from([1, 3]))
+@given(
+    st.lists(st.sampled_from(list(STEPS)), min_size=1, max_size=4),
+    st.sampled_from([1, 2]),
+    st.sampled_from([1, 3]),
+)
 def test_moving_transposes_changes_no_result(steps, batch, features):
     def conv(x):
         kernel = normal(2, 2, x.shape[-1], features) / 2

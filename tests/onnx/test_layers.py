@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 
 import nnlib as nn
-import nnlib.models
 from nnlib.onnx import export
 from tests.layers.table import TABLE
 from tests.onnx.support import Exported, normal
@@ -53,7 +52,15 @@ def test_a_cnn_has_transposes_only_at_its_edges():
 
     exported = Exported(randomised(build), normal(2, 8, 8, 3), shapes="batch, height, width, _")
     exported.check(normal(1, 11, 14, 3), **STRICT)
-    expected = {"Transpose": 2, "Conv": 2, "ConvTranspose": 1, "Gelu": 1, "MaxPool": 1, "AveragePool": 1, "PRelu": 1}
+    expected = {
+        "Transpose": 2,
+        "Conv": 2,
+        "ConvTranspose": 1,
+        "Gelu": 1,
+        "MaxPool": 1,
+        "AveragePool": 1,
+        "PRelu": 1,
+    }
     assert expected.items() <= exported.operators.items()
     assert exported.operators["BatchNormalization"] == 1  # the one with no convolution before it
 
@@ -83,27 +90,37 @@ def test_the_opset_picks_the_operators(opset):
 
     exported = Exported(randomised(build), tokens(2, 5), shapes="batch, time", opset=opset)
     exported.check(tokens(1, 7), **STRICT)
-    assert (exported.operators["RMSNormalization"], exported.operators["Gelu"]) == ((3, 2) if opset == 23 else (0, 0))
+    assert (exported.operators["RMSNormalization"], exported.operators["Gelu"]) == (
+        (3, 2) if opset == 23 else (0, 0)
+    )
 
 
 def test_padded_attention_gives_zeros_where_nothing_is_seen():
     layer = randomised(lambda: nn.MultiHeadAttention(4, 2, key=0, causal=True))
     mask = np.array([[False, True, True], [True, True, False]])
-    Exported(lambda x, mask: layer(x, key_mask=mask), normal(2, 3, 4), mask, shapes="batch, time, ...").check()
+    Exported(
+        lambda x, mask: layer(x, key_mask=mask), normal(2, 3, 4), mask, shapes="batch, time, ..."
+    ).check()
 
 
 def test_a_stack_and_an_lstm_are_not_unrolled():
     def build():
-        return nn.Sequential(nn.Stack([nn.TransformerBlock(4, 2, key=i) for i in range(3)]), nn.LSTM(4, 3, key=0))
+        return nn.Sequential(
+            nn.Stack([nn.TransformerBlock(4, 2, key=i) for i in range(3)]), nn.LSTM(4, 3, key=0)
+        )
 
-    exported = Exported(randomised(build), normal(2, 5, 4), shapes="batch, time, _").check(normal(1, 9, 4), **STRICT)
+    exported = Exported(randomised(build), normal(2, 5, 4), shapes="batch, time, _").check(
+        normal(1, 9, 4), **STRICT
+    )
     assert {"Scan": 2, "Softmax": 1, "LayerNormalization": 2, "Tanh": 2}.items() <= exported.operators.items()
     assert exported.initialisers["layers.0.layers.attn.out.weight"].shape == (3, 4, 4)
 
 
 def test_an_lstm_takes_lengths():
     layer = randomised(lambda: nn.LSTM(2, 3, key=0, bidirectional=True))
-    exported = Exported(lambda x, n: layer(x, lengths=n), normal(2, 4, 2), np.int32([4, 1]), shapes=["b, t, _", "b"])
+    exported = Exported(
+        lambda x, n: layer(x, lengths=n), normal(2, 4, 2), np.int32([4, 1]), shapes=["b, t, _", "b"]
+    )
     exported.check(normal(3, 5, 2), np.int32([0, 5, 2]))
 
 

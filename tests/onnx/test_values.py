@@ -45,7 +45,14 @@ def check(fn, *inputs, **tolerances):
 
 def rounding(x):
     casts = {name: x.astype(name) for name in ("int8", "uint8", "int32", "uint32", "bool")}
-    return {"even": jnp.round(x), "away": lax.round(x), "floor": jnp.floor(x), "ceil": jnp.ceil(x), "trunc": jnp.trunc(x), **casts}
+    return {
+        "even": jnp.round(x),
+        "away": lax.round(x),
+        "floor": jnp.floor(x),
+        "ceil": jnp.ceil(x),
+        "trunc": jnp.trunc(x),
+        **casts,
+    }
 
 
 @given(floats)
@@ -62,7 +69,16 @@ def division(a, b):
 def bits(a, b):
     shifts = [lax.shift_left(a, b), lax.shift_right_logical(a, b), lax.shift_right_arithmetic(a, b)]
     logic = [a & b, a | b, a ^ b, ~a, jnp.where(a < b, a, -b), jnp.maximum(a, b), a**3, jnp.sign(a)]
-    return division(a, b), shifts, logic, a.sum(dtype=a.dtype), a.min(), a.argmax(), jnp.sort(a), a.cumsum(dtype=a.dtype)
+    return (
+        division(a, b),
+        shifts,
+        logic,
+        a.sum(dtype=a.dtype),
+        a.min(),
+        a.argmax(),
+        jnp.sort(a),
+        a.cumsum(dtype=a.dtype),
+    )
 
 
 @pytest.mark.parametrize("dtype", [np.int32, np.int8, np.uint32])
@@ -90,7 +106,9 @@ def test_binary_functions_of_floats(x, y):
 
 
 def unary(x):
-    names = "exp exp2 log log2 sqrt cbrt sin cos arctan arcsin arccos sinh cosh tanh arcsinh arccosh arctanh sinc"
+    names = (
+        "exp exp2 log log2 sqrt cbrt sin cos arctan arcsin arccos sinh cosh tanh arcsinh arccosh arctanh sinc"
+    )
     activations = "relu relu6 leaky_relu elu selu celu softplus sigmoid silu log_sigmoid hard_tanh mish"
     return (
         {name: getattr(jnp, name)(x) for name in f"{names} sign isnan isinf isfinite".split()}
@@ -106,7 +124,12 @@ def test_unary_functions(x):
 
 
 def delicate(x):
-    return {"expm1": jnp.expm1(x), "log1p": jnp.log1p(x), "erfc": special.erfc(x / 8), "erfinv": special.erfinv(x / 60)}
+    return {
+        "expm1": jnp.expm1(x),
+        "log1p": jnp.log1p(x),
+        "erfc": special.erfc(x / 8),
+        "erfinv": special.erfinv(x / 60),
+    }
 
 
 @given(floats)
@@ -127,7 +150,9 @@ def test_gamma_functions(x):
 
 def reductions(x):
     rows = x.reshape(3, 4)
-    along = [f(rows, axis) for f in (jnp.max, jnp.min, jnp.argmax, jnp.argmin, jnp.any, jnp.all) for axis in (0, 1)]
+    along = [
+        f(rows, axis) for f in (jnp.max, jnp.min, jnp.argmax, jnp.argmin, jnp.any, jnp.all) for axis in (0, 1)
+    ]
     running = [lax.cummax(rows, 1), lax.cummin(rows, 0, reverse=True), lax.cumsum(abs(rows), 1, reverse=True)]
     running += [lax.cumprod(rows, 1), lax.cumlogsumexp(jnp.clip(rows, -50, 50), 0)]
     return along, running, jnp.nanmax(x), jnp.prod(rows, 0), jax.nn.softmax(rows), jax.nn.logsumexp(rows, 1)

@@ -56,6 +56,24 @@ def _rms_norm(g: Lowering, eqn: Eqn, x: Value, *terms: Value) -> Value:
     return _trailing_norm(g, "RMSNormalization", eqn, x, *terms)
 
 
+@register("batch_norm")
+def _batch_norm(g: Lowering, eqn: Eqn, x: Value, *terms: Value) -> Value:
+    *others, features = g.shape(x)
+    mean, variance, *affine = (g.reshape(term, [features]) for term in terms)
+    weight, bias = affine + [g.constant([value] * features, dtype_of(x)) for value in (1, 0)[len(affine) :]]
+    if (
+        len(others) == 2 and "layout" not in x.meta
+    ):  # on a sequence, transposes would cost more than they save
+        scale = g.op("Div", weight, g.op("Sqrt", g.op("Add", variance, eqn.params["eps"])))
+        return g.op("Add", g.op("Mul", g.op("Sub", x, mean), scale), bias)
+    order = [0, len(others), *range(1, len(others))]
+    x = g.transpose(x, order)
+    y = g.op(
+        "BatchNormalization", x, weight, bias, mean, variance, shape=g.shape(x), epsilon=eqn.params["eps"]
+    )
+    return g.transpose(y, inverse(order), layout=True)
+
+
 @register("layer_norm")
 def _layer_norm(g: Lowering, eqn: Eqn, x: Value, *terms: Value) -> Value:
     axes, shape, eps = list(eqn.params["axes"]), g.shape(x), eqn.params["eps"]

@@ -128,7 +128,10 @@ def _gather(g: Lowering, eqn: Eqn, x: Value, indices: Value) -> Value:
     if p["mode"] != lax.GatherScatterMode.FILL_OR_DROP or windows.inside is None:
         return y
     inside = g.reshape(windows.inside, [size if a in batch_axes else 1 for a, size in enumerate(out.shape)])
-    return g.op("Where", inside, y, g.constant(p["fill_value"], out.dtype))
+    fill = np.asarray(p["fill_value"], out.dtype)
+    if fill != fill:  # a product passes over the result once, and onnxruntime's Where three times
+        return g.op("Mul", y, g.op("Where", inside, 1, g.constant(fill)))
+    return g.op("Where", inside, y, g.constant(fill))
 
 
 def _write(g: Lowering, x: Value, windows: _Windows, updates: Value, reduction: str) -> Value:
