@@ -12,7 +12,9 @@ from typing import Any
 
 import numpy as np
 
-import nnlib as nn
+from nnlib.core import eval_mode
+from nnlib.io import load
+from nnlib.optim import Optimizer
 from nnlib.onnx import export
 from nnlib.onnx.registry import DEFAULT_OPSET
 
@@ -43,11 +45,11 @@ def _parse_input(text: str) -> tuple[np.ndarray, str]:
 
 def _load(checkpoint: Path) -> Any:
     try:
-        saved = nn.load(checkpoint)
+        saved = load(checkpoint)
     except ValueError as error:
         hint = "The shell rebuilds only built-in layers. For others, call nn.load and nnlib.onnx.export in Python."
         raise ValueError(f"{error}\n{hint}") from None
-    return nn.eval_mode(saved.model if isinstance(saved, nn.Optimizer) else saved)
+    return eval_mode(saved.model if isinstance(saved, Optimizer) else saved)
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -47,7 +47,7 @@ def fold_constants(g: Builder, model: ir.Model) -> None:
         group.nodes.append(node)
         constant.add(y)
         groups[y], heirs[y] = group, max((heirs[x] for x in reversed(sources)), key=_size)
-    names = {}
+    names: dict[Any, Any] = {}
     for group in dict.fromkeys(groups.values()):
         inner = set(group.nodes)
         values = [*group.weights, *(node.outputs[0] for node in group.nodes)]
@@ -60,8 +60,8 @@ def fold_constants(g: Builder, model: ir.Model) -> None:
     ir.passes.common.RemoveUnusedNodesPass()(model)
     ir.passes.common.LiftSubgraphInitializersToMainGraphPass()(model)
     for name, path in names.items():
-        if (x := g.root.initializers.get(name)) is not None:  # type: ignore[arg-type]
-            x.name = g.fresh(path) if path in g.root.initializers else path  # type: ignore[arg-type]
+        if (x := g.root.initializers.get(name)) is not None:
+            x.name = g.fresh(path) if path in g.root.initializers else path
             x.meta["weight"] = True
 
 

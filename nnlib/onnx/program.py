@@ -46,7 +46,7 @@ class Eqn:
     def user_line(self) -> str:
         """The innermost line outside JAX and nnlib that led to this equation."""
         for eqn in self.origin:
-            for frame in eqn.source_info.traceback.frames if eqn.source_info.traceback else ():
+            for frame in getattr(eqn.source_info.traceback, "frames", ()):
                 if not frame.file_name.startswith(_LIBRARIES):
                     return f"{frame.file_name}:{frame.line_num} ({frame.function_name.rpartition('<locals>.')[2]})"
                 # Frames beyond the start of a trace belong to whichever call filled JAX's cache.
@@ -61,6 +61,11 @@ class Program:
     outputs: list[Var]
 
 
+def _var(aval: Any, **source: Any) -> Var:
+    # Tokens have no shape or dtype.
+    return Var(getattr(aval, "shape", ()), getattr(aval, "dtype", None), **source)
+
+
 def flatten(jaxpr: Any, inputs: Sequence[Var], opset: int, origin: tuple[JaxprEqn, ...]) -> Program:
     """Apply a jaxpr, closed or not, to `inputs`. Calls are inlined unless they have a handler."""
     eqns: list[Eqn] = []
@@ -69,11 +74,11 @@ def flatten(jaxpr: Any, inputs: Sequence[Var], opset: int, origin: tuple[JaxprEq
         body = getattr(closed, "jaxpr", closed)
         known = dict(zip(body.invars, arguments, strict=True))
         for var, value in zip(body.constvars, getattr(closed, "consts", ()), strict=True):
-            known[var] = Var(var.aval.shape, var.aval.dtype, value=value)
+            known[var] = _var(var.aval, value=value)
 
         def read(atom: Any) -> Var:
             if isinstance(atom, Literal):
-                return Var(atom.aval.shape, atom.aval.dtype, value=atom.val)
+                return _var(atom.aval, value=atom.val)
             return known[atom]
 
         for source in body.eqns:
@@ -91,10 +96,7 @@ def flatten(jaxpr: Any, inputs: Sequence[Var], opset: int, origin: tuple[JaxprEq
                 results = operands
             else:
                 eqn = Eqn(name, operands, [], source.params, (source, *callers))
-                # Tokens and references have no shape or dtype.
-                avals = [var.aval for var in source.outvars]
-                results = [Var(getattr(a, "shape", ()), getattr(a, "dtype", None), eqn) for a in avals]
-                eqn.outputs = results
+                eqn.outputs = results = [_var(var.aval, producer=eqn) for var in source.outvars]
                 eqns.append(eqn)
             known.update(zip(source.outvars, results, strict=True))
         return [read(atom) for atom in body.outvars]

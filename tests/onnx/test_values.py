@@ -143,9 +143,9 @@ def gammas(x):
     return special.gammaln(x), special.digamma(x)
 
 
-@given(arrays(np.float32, N, elements=st.integers(-100, 2000).map(lambda n: n / 16), fill=st.nothing()))
+@given(arrays(np.float32, N, elements=st.integers(-100, 2000).filter(bool).map(lambda n: n / 16), fill=st.nothing()))
 def test_gamma_functions(x):
-    check(gammas, x)
+    check(gammas, x)  # not at 0, where JAX versions disagree on digamma
 
 
 def reductions(x):

@@ -40,7 +40,7 @@ def _is_finite(g: Lowering, eqn: Eqn, x: Value) -> Value:
 
 @register("and", "or", "xor", "not")
 def _logical(g: Lowering, eqn: Eqn, *inputs: Value) -> Value:
-    return g.op(("" if eqn.outputs[0].dtype == bool else "Bitwise") + eqn.name.capitalize(), *inputs)
+    return g.op(("" if eqn.outputs[0].dtype == np.bool_ else "Bitwise") + eqn.name.capitalize(), *inputs)
 
 
 @register("shift_left", "shift_right_logical", "shift_right_arithmetic")
@@ -128,7 +128,7 @@ def _clamp(g: Lowering, eqn: Eqn, low: Value, x: Value, high: Value) -> Value:
 def _select(g: Lowering, eqn: Eqn, which: Value, *cases: Value) -> Value:
     if (known := g.known(g.compact(which))) is not None and known.size == 1:
         return cases[int(known.item())]
-    if dtype_of(which) == bool and len(cases) == 2:
+    if dtype_of(which) == np.bool_ and len(cases) == 2:
         return g.op("Where", which, cases[1], cases[0])
     which = g.cast(which, np.int32)
     return functools.reduce(

@@ -29,9 +29,9 @@ def reduce(g: Lowering, op_type: str, x: Value, axes: Sequence[int]) -> Value:
 @register(*_REDUCTIONS)
 def _reduce(g: Lowering, eqn: Eqn, x: Value) -> Value:
     (out,), op_type, axes, dtype = eqn.outputs, _REDUCTIONS[eqn.name], eqn.params["axes"], dtype_of(x)
-    if eqn.name in ("reduce_or", "reduce_and") and dtype != bool:
+    if eqn.name in ("reduce_or", "reduce_and") and dtype != np.bool_:
         raise ExportError("of the bits of integers")
-    if 0 in g.shape(x) and dtype == bool:
+    if 0 in g.shape(x) and dtype == np.bool_:
         return g.expand(g.constant(op_type == "ReduceMin"), out.shape)
     if op_type in ("ReduceSum", "ReduceProd"):
         # onnxruntime saturates where JAX wraps around.
@@ -96,12 +96,13 @@ def _cumsum(g: Lowering, eqn: Eqn, x: Value) -> Value:
 @register("cumprod", "cummax", "cummin", "cumlogsumexp")
 def _cumulative(g: Lowering, eqn: Eqn, x: Value) -> list[Value]:
     axis, reverse, (low, high) = eqn.params["axis"], eqn.params["reverse"], extremes(dtype_of(x))
-    combine, neutral = {
+    rules: dict[str, tuple[Any, Any]] = {
         "cumprod": (lax.mul, 1),
         "cummax": (lax.max, low),
         "cummin": (lax.min, high),
         "cumlogsumexp": (jnp.logaddexp, low),
-    }[eqn.name]
+    }
+    combine, neutral = rules[eqn.name]
 
     def running(x: Array) -> Array:
         rows = jnp.moveaxis(x, axis, 0)

@@ -117,4 +117,4 @@ def _digamma(x: Array) -> Array:
     value = jnp.log(w) - 0.5 / w - series - sum(1 / (z + k) for k in range(_STEPS))
     offset = x - jnp.round(x)
     reflected = jnp.where(offset == 0, jnp.nan, value - math.pi / jnp.tan(math.pi * offset))
-    return jnp.where(x < 0.5, reflected, value)
+    return jnp.where(x == 0, -1 / x, jnp.where(x < 0.5, reflected, value))
