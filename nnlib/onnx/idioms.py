@@ -40,9 +40,11 @@ def recognise(program: Program, opset: int) -> Program:
 
 
 def _first_replacement(eqn: Eqn, opset: int) -> Replacement:
-    if eqn.name not in _rules or not jnp.issubdtype(eqn.outputs[0].dtype, jnp.floating):
+    if eqn.name not in _rules:
         return None
     (out,) = eqn.outputs
+    if not jnp.issubdtype(out.dtype, jnp.bool_ if eqn.name == "convert_element_type" else jnp.floating):
+        return None
     for pattern, rule in _rules[eqn.name]:
         for found in _match(pattern, out, {}):
             new = rule(out, **found)
@@ -214,6 +216,12 @@ def _gelu(out: Var, x: Var) -> Replacement:
 @_idiom(*_product(0.5, "x", ("add", 1, ("tanh", ("mul", math.sqrt(2 / math.pi), _CUBIC)))))
 def _tanh_gelu(out: Var, x: Var) -> Replacement:
     return _elementwise("gelu", out, x, approximate="tanh")
+
+
+@_idiom(("convert_element_type", ("shift_right_arithmetic", ("bitcast_convert_type", "x"), "count")))
+def _signbit(out: Var, x: Var, count: Var) -> Replacement:
+    is_sign = jnp.issubdtype(x.dtype, jnp.floating) and _number(count) == 8 * x.dtype.itemsize - 1
+    return _elementwise("signbit", out, x) if is_sign else None
 
 
 @_idiom(("max", "x", 0))

@@ -8,7 +8,7 @@ import math
 from typing import Any
 
 from nnlib.onnx.builder import ELEMENTWISE, RESHAPES, Builder, Value, dtype_of, inverse, made_by
-from nnlib.onnx.rewriting import attributes
+from nnlib.onnx.rewriting import attributes, used_once
 from nnlib.onnx.sizes import Shape
 
 _REDUCTIONS = {"ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin", "ReduceProd"}
@@ -55,6 +55,44 @@ def postpone_transposes(g: Builder, node: Any) -> Value | list[Value] | None:
         types = [(shape, dtype_of(y)) for shape, y in zip(shapes, node.outputs, strict=True)]
         results = g.node(node.op_type, inputs, types, **attrs)
     return [g.transpose(y, order, layout=True) for y in results]
+
+
+def postpone_unit_axes(g: Builder, node: Any) -> Value | None:
+    """Add or drop axes of size 1 after elementwise work, where that tends to cancel against its opposite."""
+    if node.domain or any(x is None or x.shape is None for x in (*node.inputs, *node.outputs)):
+        return None
+    shape, attrs = g.shape(node.outputs[0]), attributes(node)
+    if node.op_type in RESHAPES and made_by(node.inputs[0], *RESHAPES):
+        return g.reshape(node.inputs[0], shape)
+    moves = [x for x in node.inputs if made_by(x, "Squeeze", "Unsqueeze") and g.shape(x) == shape and used_once(x)]
+    if not moves or not shape or node.op_type not in ELEMENTWISE | {"Softmax"} or moves[0].graph is not node.graph:
+        return None
+    source, axes = moves[0].producer().inputs
+    if source.shape is None or g.known(axes) is None or made_by(source, *_REDUCTIONS):
+        return None
+    before, units = g.shape(source), set(g.known(axes))  # type: ignore[arg-type]
+
+    def moved(sizes: Shape) -> Shape:
+        sizes = (1,) * (len(shape) - len(sizes)) + sizes
+        if len(before) < len(shape):
+            return tuple(size for axis, size in enumerate(sizes) if axis not in units)
+        rest = iter(sizes)
+        return tuple(1 if axis in units else next(rest) for axis in range(len(before)))
+
+    if node.op_type == "Softmax":
+        marks = moved(tuple(2 if axis == attrs["axis"] else 1 for axis in range(len(shape))))
+        if 2 not in marks:
+            return None
+        attrs["axis"] = marks.index(2)
+    inputs = []
+    for x in node.inputs:
+        own, wanted = g.shape(x), moved(g.shape(x))
+        fits = x is not moves[0] and (1,) * (len(wanted) - len(own)) + own == wanted
+        if not (fits or made_by(x, *RESHAPES) or x.const_value is not None):
+            return None
+        inputs.append((x, own if fits else wanted))
+    operands = [g.reshape(x, sizes) for x, sizes in inputs]
+    return g.reshape(g.node(node.op_type, operands, [(before, dtype_of(node.outputs[0]))], **attrs)[0], shape)
 
 
 def _keeps_data_order(g: Builder, x: Value, order: list[int]) -> bool:

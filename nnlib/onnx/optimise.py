@@ -9,7 +9,7 @@ from onnx_ir.passes import common
 from nnlib.onnx.affine import absorb_affine, use_gemm
 from nnlib.onnx.builder import Builder, Value, made_by
 from nnlib.onnx.folding import fold_constants
-from nnlib.onnx.layout import postpone_transposes
+from nnlib.onnx.layout import postpone_transposes, postpone_unit_axes
 from nnlib.onnx.rewriting import attributes, rewrite, used_once
 
 
@@ -17,6 +17,7 @@ def optimise(g: Builder) -> ir.Model:
     ir_version = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", g.opset)])
     model = ir.Model(g.root, ir_version=ir_version, producer_name="nnlib")
     rewrite(g, postpone_transposes)
+    rewrite(g, postpone_unit_axes)
     g.finish()
     common.RemoveUnusedNodesPass()(model)
     common.CommonSubexpressionEliminationPass()(model)

@@ -67,6 +67,13 @@ def trace(
             f"The model depends on the size of a free axis: {str(error).splitlines()[0]}\n"
             "State its range, as in constraints=['time <= 1024'], or leave that axis fixed with '_'."
         ) from error
+    except TypeError as error:
+        if sources:
+            error.add_note(
+                f"The sizes {', '.join(sources)} are symbols during the export, which int, range and NumPy cannot take. "
+                "If that is the cause, leave those axes fixed with '_' in `shapes`."
+            )
+        raise
     if not output_names:
         raise ExportError("The model returned no arrays, so there is nothing to export.")
     return Traced(

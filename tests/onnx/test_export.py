@@ -365,6 +365,24 @@ def test_bad_arguments_are_refused(path, fn, inputs, options, message):
         export(fn, path, *inputs, **options)
 
 
+def test_a_symbolic_size_used_as_a_number_gets_a_hint(path):
+    with pytest.raises(TypeError, match="The sizes n are symbols during the export"):
+        export(lambda x: sum(x[i] for i in range(x.shape[0])), path, X, shapes="n, _")
+
+
+def test_a_decoding_step_passes_its_cache_in_and_out():
+    layer = nn.with_cache(nn.eval_mode(nn.MultiHeadAttention(4, 2, key=0, causal=True)), (), 3)
+
+    def step(cache, x):
+        y, after = nn.apply(nn.with_state(layer, cache), x)
+        return y, nn.state(after, nn.Buffer)
+
+    cache = nn.state(layer, nn.Buffer)
+    exported = Exported(step, cache, X[:1])
+    _, *after = exported(cache, X[:1])
+    exported.check(dict(zip(sorted(cache), after, strict=True)), X[1:])
+
+
 def test_bad_paths_are_refused(tmp_path):
     with pytest.raises(ExportError, match="is not a file"):
         export(jnp.sin, tmp_path, X)

@@ -128,6 +128,8 @@ STEPS = {
     "mix": lambda x: x.reshape(x.shape[0], x.shape[1], x.shape[3], x.shape[2]),
     "swap": lambda x: x.swapaxes(1, 2),
     "softmax": jax.nn.softmax,
+    "extra_axis": lambda x: jax.nn.softmax(x[:, None] * normal(1, 1, x.shape[1], 1, 1), 2)[:, 0],
+    "fewer_axes": lambda x: (x[:, :1].squeeze(1) + normal(x.shape[0], 1, x.shape[3]))[:, :, None],
 }
 
 

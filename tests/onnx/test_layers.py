@@ -74,6 +74,15 @@ def test_a_resnet_is_convolutions_and_little_else():
     assert exported.initialisers.keys() & nn.state(model).keys() >= {"stem.layers.0.weight", "head.bias"}
 
 
+def test_batch_norm_is_folded_without_a_batch_axis_and_into_a_linear():
+    def build():
+        conv = [nn.Conv(2, 2, (3, 3), key=0), nn.BatchNorm(2), jax.nn.relu, nn.Conv(2, 2, (1, 1), key=0)]
+        return nn.Sequential(*conv, nn.Linear(2, 3, key=0), nn.BatchNorm(3))
+
+    operators = Exported(randomised(build), normal(4, 4, 2)).check().operators
+    assert operators == {"Conv": 2, "Transpose": 2, **dict.fromkeys(["Unsqueeze", "Relu", "Squeeze", "MatMul", "Add"], 1)}
+
+
 def test_a_transformer_has_single_nodes_and_one_tied_table():
     model = randomised(lambda: nn.models.GPT2(20, features=8, depth=2, num_heads=2, max_length=16, key=0))
     exported = Exported(model, tokens(2, 5), shapes="batch, time").check(tokens(3, 16), **STRICT)

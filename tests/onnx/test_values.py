@@ -94,7 +94,7 @@ def test_division_by_zero_and_overflow_follow_jax():
 
 def pairs(x, y):
     order = [x < y, x <= y, x == y, x != y, jnp.maximum(x, y), jnp.minimum(x, y), lax.clamp(-abs(y), x, y)]
-    return order, lax.rem(x, y), x % y, jnp.arctan2(x, y), jnp.logaddexp(x, y), x / y
+    return order, lax.rem(x, y), x % y, jnp.arctan2(x, y), jnp.logaddexp(x, y), x / y, jnp.signbit(x) & (x == x)
 
 
 @given(floats, floats)
@@ -167,8 +167,9 @@ def test_reductions_propagate_nan_and_break_ties_alike(x):
 
 def sorting(x, keys):
     by_two = lax.sort((keys % 3, x, jnp.arange(N)), num_keys=2)
+    places = [jnp.searchsorted(jnp.sort(x), x, side) for side in ("left", "right")]
     # top_k alone ranks 0.0 above -0.0.
-    return jnp.sort(x), jnp.argsort(x), jnp.argsort(x, descending=True), by_two, lax.top_k(abs(x), 5)
+    return jnp.sort(x), jnp.argsort(x), jnp.argsort(x, descending=True), by_two, lax.top_k(abs(x), 5), places
 
 
 @given(floats, indices(N))

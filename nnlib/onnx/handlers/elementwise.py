@@ -33,6 +33,23 @@ def _ne(g: Lowering, eqn: Eqn, x: Value, y: Value) -> Value:
     return g.op("IsNaN", x) if x is y and dtype_of(x).kind == "f" else g.op("Not", g.op("Equal", x, y))
 
 
+@register("lt_to", "le_to", "eq_to")
+def _total_order(g: Lowering, eqn: Eqn, x: Value, y: Value) -> Value:
+    """The comparisons of `searchsorted`, in which NaN is the greatest value and equals itself."""
+    ordinary = g.op(_DIRECT[eqn.name.removesuffix("_to")], x, y)
+    if dtype_of(x).kind != "f":
+        return ordinary
+    by_nan = g.op("IsNaN", y)
+    if eqn.name != "le_to":
+        by_nan = g.op("And", by_nan, g.op("IsNaN", x) if eqn.name == "eq_to" else g.op("Equal", x, x))
+    return g.op("Or", ordinary, by_nan)
+
+
+@register("signbit")
+def _signbit(g: Lowering, eqn: Eqn, x: Value) -> Value:
+    return g.op("Less", g.op("Add", x, g.op("Reciprocal", x)), 0)  # 1 / x shows the sign of a zero
+
+
 @register("is_finite")
 def _is_finite(g: Lowering, eqn: Eqn, x: Value) -> Value:
     return g.op("Less", g.op("Abs", x), np.inf)

@@ -66,12 +66,9 @@ def _log1p(x: Array) -> Array:
 
 @_formula("atan2")
 def _atan2(y: Array, x: Array) -> Array:
-    def sign(v: Array) -> Array:
-        return jnp.sign(v + 1 / v)  # 1 / v shows the sign of a zero
-
     a, b = jnp.abs(y), jnp.abs(x)
     angle = jnp.arctan(jnp.where(a == b, jnp.sign(a), a / b))
-    return sign(y) * jnp.where(sign(x) < 0, math.pi - angle, angle)
+    return jnp.copysign(jnp.where(jnp.signbit(x), math.pi - angle, angle), y)
 
 
 @_formula("erfc")
