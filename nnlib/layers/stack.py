@@ -66,6 +66,14 @@ def _dtypes(tree: Any) -> list[Any]:
     return [jax.typeof(x).dtype for x in jax.tree.leaves(tree)]
 
 
+def _placed_like(y: Any, x: Any) -> Any:
+    """On an Explicit mesh a sharding is part of the type, which a loop must keep."""
+    before, after = jax.typeof(x).sharding, jax.typeof(y).sharding
+    if before.spec == after.spec or not after.mesh.explicit_axes:
+        return y
+    return jax.sharding.reshard(y, after.update(spec=before.spec))
+
+
 def _run(self: Stack, x: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     narrower: list[Any] = []
 
@@ -76,6 +84,7 @@ def _run(self: Stack, x: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
                 f"The layers of {label(self)} must return what they take, but {difference}. "
                 "Move the layer that changes it out of the Stack."
             )
+        y = jax.tree.map(_placed_like, y, x)
         if _dtypes(x) == _dtypes(y):
             return y, None
         wide = list(map(jnp.promote_types, _dtypes(x), _dtypes(y)))
