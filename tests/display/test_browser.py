@@ -83,10 +83,7 @@ def test_the_views_draw_fold_follow_the_theme_and_run_no_name(views, theme, tmp_
         f'<body style="{THEMES[theme]}">{views}',
         "utf-8",
     )
-    flags = (
-        "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-sync "
-        "--disable-component-update --window-size=1400,1200 --enable-logging=stderr"
-    ).split() + ["--no-sandbox"] * (hasattr(os, "geteuid") and os.geteuid() == 0)
+    flags = ["--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking", "--disable-sync", "--disable-component-update", "--window-size=1400,1200", "--enable-logging=stderr"] + ["--no-sandbox"] * (hasattr(os, "geteuid") and os.geteuid() == 0)
     command = [CHROMIUM, *flags, f"--user-data-dir={tmp_path / 'profile'}", page.as_uri()]
     with subprocess.Popen(command, stderr=subprocess.PIPE, encoding="utf-8") as browser:
         watchdog = threading.Timer(200, browser.terminate)

@@ -30,8 +30,8 @@ class Block(nn.Module):
 
 
 class Kernel:
-    def __init__(self, client, folder):
-        self.client, self.folder = client, folder
+    def __init__(self, process, client, folder):
+        self.process, self.client, self.folder = process, client, folder
 
     def run(self, code):
         """Run a cell, and return its result in each format."""
@@ -67,7 +67,7 @@ def kernel(tmp_path_factory):
     }
     process, client = manager.start_new_kernel(cwd=str(folder), env=env)
     try:
-        kernel = Kernel(client, folder)
+        kernel = Kernel(process, client, folder)
         kernel.run("""
             import jax, jax.numpy as jnp, optax
             import nnlib as nn
@@ -90,6 +90,9 @@ def test_old_and_new_instances_work_after_a_class_is_redefined(kernel):
     kernel.run("""
         assert (old(x), call(old, x), new(x), call(new, x)) == (2, 2, 13, 13)
         assert "another definition" in repr(nn.diff(old, new))
+        nn.save("old.safetensors", old), nn.save("new.safetensors", new)
+        assert nn.load("old.safetensors", new)(x) == nn.load("old.safetensors", classes=[Block])(x) == 12
+        assert nn.load("new.safetensors", old)(x) == 3
     """)
 
 
@@ -104,6 +107,9 @@ def test_autoreload_reaches_old_instances_and_cached_traces(kernel, name, extra)
         old = source.Block(2.0)
         stack = nn.Stack([source.Block(2.0), source.Block(2.0)])
         assert (call(old, x), stack(x)) == (2, 4)
+        opt = nn.Optimizer(old, optax.sgd(0.1))
+        assert nn.fit(opt, loss_fn, [x])[1]["loss"] == 2
+        nn.save("opt.safetensors", opt)
     """)
     kernel.write(f"{name}.py", BLOCK.format(extra=extra, scale=1, shift=10))
     kernel.run(f"""
@@ -113,6 +119,10 @@ def test_autoreload_reaches_old_instances_and_cached_traces(kernel, name, extra)
         assert isinstance(old, source.Block) and list(nn.modules(stack, source.Block)) == ["layers"]
         jax.lax.scan(lambda model, _: (model, None), old, length=2)
         jax.tree.map(jnp.add, old, jax.grad(loss_fn)(old, x))
+        assert nn.fit(opt.with_model(old), loss_fn, [x])[1]["loss"] == 12
+        assert nn.load("opt.safetensors", nn.Optimizer(new, optax.sgd(0.1))).model(x) == 12
+        nn.save("old.safetensors", old)
+        assert nn.load("old.safetensors", classes=[source.Block])(x) == 12
     """)
     kernel.write(f"{name}.py", BLOCK.format(extra=extra + "\n" + extra, scale=5, shift=10))
     kernel.run("assert (old(x), call(old, x), call(new, x)) == (20, 20, 25)")
@@ -139,12 +149,33 @@ def test_tab_completion_finds_attributes_and_public_names(kernel, jedi):
     """)
     assert {"layers", "training"} <= kernel.complete("model.")
     assert {"weight", "bias"} <= kernel.complete("model.layers[0].")
+    if jedi:  # IPython's own completer reads no property
+        kernel.run("opt = nn.Optimizer(model, optax.sgd(0.1))")
+        assert "layers" in kernel.complete("opt.model.")
     assert {"summary", "Linear", "Module"} <= kernel.complete("nn.")
 
 
 def test_models_and_tables_show_as_html_and_as_text(kernel):
     model = kernel.run("nn.Linear(2, 3, key=0)")
     assert "treescope" in model["text/html"] and "float32[2,3]" in model["text/plain"]
+    assert "treescope" in kernel.run("nn.Optimizer(nn.Linear(2, 3, key=0), optax.sgd(0.1))")["text/html"]
     for code in ["nn.summary(nn.Linear(2, 3, key=0))", "nn.diff(nn.Dropout(0.1), nn.Dropout(0.2))"]:
         table = kernel.run(code)
         assert "<table" in table["text/html"] and table["text/plain"].startswith("Path")
+
+
+def test_the_stop_button_makes_fit_return_its_work(kernel):
+    def stop_once_it_runs(message):
+        if "running" in message["content"].get("text", ""):
+            kernel.process.interrupt_kernel()
+
+    code = """
+        def forever():
+            yield from [x] * 100
+            print("running", flush=True)
+            while True:
+                yield x
+        opt, history = nn.fit(nn.Optimizer(nn.Linear(1, 1, key=0), optax.sgd(0.1)), loss_fn, forever())
+    """
+    kernel.client.execute_interactive(textwrap.dedent(code), output_hook=stop_once_it_runs, timeout=120)
+    kernel.run("assert history.interrupted and opt.count == len(history['loss']) >= 100")

@@ -1,0 +1,126 @@
+"""The compiled part of `nn.fit`: several steps in one loop, which change nothing after a non-finite loss."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import jaxprs_in_params
+
+from nnlib.core import fingerprint
+from nnlib.core.compare import show_array
+from nnlib.core.layout import dotted
+from nnlib.display.flops import count_flops
+from nnlib.optim import Optimizer
+from nnlib.training.chunks import Chunk, Kind
+
+_MOST_STEPS = 64  # in one dispatch
+_MOST_BYTES = 2**20  # of its batches: past this, gathering them costs more than the dispatches saved
+_MOST_FLOPS = 10**8  # of one step: a longer one hides its dispatch by itself
+
+
+class Result(NamedTuple):
+    opt: Optimizer[Any]
+    is_healthy: Any  # False from the first non-finite loss on
+    measures: dict[str, jax.Array]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Objective:
+    loss_fn: Callable[..., Any] = dataclasses.field(compare=False)
+    has_aux: bool
+    microbatches: int
+    identity: Hashable
+
+    def step(self, opt: Optimizer[Any], is_healthy: jax.Array, batch: Any) -> Result:
+        loss, aux, finish = opt._begin_step(self.loss_fn, batch, {}, self.has_aux, self.microbatches)
+        measures = {"loss": jnp.asarray(loss)}
+        for keys, x in jax.tree.leaves_with_path(aux if isinstance(aux, Mapping) else {"aux": aux}):
+            name = dotted(keys)
+            x = measures[name] = jnp.mean(x, 0) if self.microbatches > 1 else jnp.asarray(x)
+            if x.ndim or name == "loss":
+                raise TypeError(
+                    f"nn.fit records aux as scalars beside 'loss', but it holds {show_array(x)} as {name!r}. "
+                    + ("Reduce it, for example with .mean()." if x.ndim else "Rename it.")
+                )
+        is_healthy &= jnp.isfinite(loss)
+        finish = jax.jit(finish)
+        if _types(finish.eval_shape()) != _types(opt):
+            return Result(finish(), is_healthy, measures)
+        # Unlike `jnp.where`, a branch lets XLA update each array in place.
+        return Result(jax.lax.cond(is_healthy, finish, lambda: opt), is_healthy, measures)
+
+
+def _types(tree: Any) -> Any:
+    leaves, treedef = jax.tree.flatten(tree)
+    return treedef, [(x.shape, x.dtype) for x in leaves]
+
+
+def _has_convolution(jaxpr: Any) -> bool:
+    return any(
+        eqn.primitive.name == "conv_general_dilated"
+        or any(map(_has_convolution, jaxprs_in_params(eqn.params)))
+        for eqn in jaxpr.eqns
+    )
+
+
+class Program:
+    """The steps of one loss function, on any Optimizer and batches."""
+
+    def __init__(self, objective: _Objective) -> None:
+        self._step = jax.jit(objective.step)  # so that its size, its types and its code come from one trace
+        self._run = jax.jit(self._steps, donate_argnums=0, static_argnums=(3, 4))
+        self._capacities: dict[Hashable, int] = {}
+
+    def capacity(self, opt: Optimizer[Any], is_healthy: Any, leaves: list[Any], kind: Kind) -> int:
+        """The most steps that it pays to take in one dispatch. It depends on no timing, so runs repeat."""
+        key = jax.tree.structure(opt), kind
+        if key not in self._capacities:
+            jaxpr = self._step.trace(opt, is_healthy, kind[0].unflatten(leaves)).jaxpr.jaxpr
+            size = sum(getattr(x, "nbytes", 0) for x in leaves)
+            pays = (
+                jax.process_count() == 1  # processes could not agree on how full each dispatch is
+                and (count_flops(jaxpr).total() <= _MOST_FLOPS)
+                # Inside a loop, XLA's CPU backend runs the gradient of a plain convolution ten times slower.
+                and not (jax.default_backend() == "cpu" and _has_convolution(jaxpr))
+            )
+            self._capacities[key] = min(_MOST_STEPS, max(1, _MOST_BYTES // max(1, size))) if pays else 1
+        return self._capacities[key]
+
+    def run(self, opt: Optimizer[Any], is_healthy: Any, chunk: Chunk) -> Result:
+        """Start the chunk's steps, whose measures come stacked. This donates `opt`."""
+        return self._run(opt, is_healthy, np.int32(chunk.count), chunk.capacity, chunk.kind[0], chunk.columns)
+
+    def _steps(
+        self, opt: Optimizer[Any], is_healthy: Any, count: Any, capacity: int, treedef: Any, columns: Any
+    ) -> Result:
+        if capacity == 1:
+            result = self._step(opt, is_healthy, treedef.unflatten([column[0] for column in columns]))
+            return result._replace(measures=jax.tree.map(lambda x: x[None], result.measures))
+        columns = [jnp.stack(column) if isinstance(column, list) else column for column in columns]
+
+        def batch(i: Any) -> Any:
+            return treedef.unflatten([jax.lax.dynamic_index_in_dim(x, i, keepdims=False) for x in columns])
+
+        def advance(i: Any, before: Result) -> Result:
+            after = self._step(before.opt, before.is_healthy, batch(i))
+            measures = {name: x.at[i].set(after.measures[name]) for name, x in before.measures.items()}
+            return after._replace(measures=measures)
+
+        types = self._step.eval_shape(opt, is_healthy, batch(0))
+        result = Result(opt, is_healthy, {k: jnp.zeros(capacity, x.dtype) for k, x in types.measures.items()})
+        if _types(types.opt) == _types(opt):
+            return jax.lax.fori_loop(0, count, advance, result)
+        # Some transformations change the type of their state in the first step, which a loop's carry may not.
+        return jax.lax.fori_loop(1, count, advance, advance(0, result))
+
+
+_program = functools.lru_cache(maxsize=8)(Program)  # only a few: a loss function may close over large arrays
+
+
+def program_for(loss_fn: Callable[..., Any], has_aux: bool, microbatches: int) -> Program:
+    """A program that earlier runs may have compiled. It is new if a global that `loss_fn` names has changed."""
+    return _program(_Objective(loss_fn, has_aux, microbatches, fingerprint(loss_fn)))
