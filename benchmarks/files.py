@@ -24,6 +24,8 @@ from benchmarks.harness import Table
 CASES = {"10 MB": (10, 512), "1 GB": (64, 2048), "5,000 arrays": (2500, 16)}  # layers, and their width
 _AGAINST = {"Orbax": ["Orbax"], "Equinox": ["Equinox"]}
 _ROUNDS = 3
+_SLOW = 4  # seconds
+_GLIBC = platform.libc_ver()[0] == "glibc"
 
 Calls = dict[str, Callable[[], Any]]
 
@@ -61,8 +63,10 @@ def sides(model: nn.Sequential, folder: Path) -> tuple[Calls, Calls]:
     return saves, loads
 
 
-def growth(call: Callable[[], Any]) -> int:
-    """How far a call takes the process's resident memory above where it was."""
+def first_call(call: Callable[[], Any]) -> tuple[float, int]:
+    """A call's seconds, and how far it takes the process's resident memory above where it was."""
+    if not _GLIBC:
+        return harness.time_calls(call), 0
 
     def status(field: str) -> int:
         return 1024 * int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
@@ -71,15 +75,15 @@ def growth(call: Callable[[], Any]) -> int:
     ctypes.CDLL(None).malloc_trim(0)  # or the call would reuse freed memory unseen
     Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
     before = status("VmRSS")
-    jax.block_until_ready(call())
-    return max(status("VmHWM") - before, 4096)
+    return harness.time_calls(call), max(status("VmHWM") - before, 4096)
 
 
 def measure(cases: list[str]) -> list[Table]:
     save = Table(
         "Saving",
         "A stack of float32 linear layers, over an earlier file. nnlib's time includes its checksums and the "
-        "flush to the disk. Equinox neither flushes nor replaces the file atomically.",
+        "flush to the disk. Equinox neither flushes nor replaces the file atomically. "
+        f"A call that takes over {_SLOW} s is timed once.",
         _AGAINST,
     )
     load = Table("Loading", "The same files, from the page cache into an abstract model.", _AGAINST)
@@ -93,13 +97,14 @@ def measure(cases: list[str]) -> list[Table]:
         with tempfile.TemporaryDirectory() as folder:
             saves, loads = sides(build(*CASES[case]), Path(folder))
             for table, action, calls in (save, "save", saves), (load, "load", loads):
-                # These calls are slow, so the one that measures memory is also the only warm-up.
-                if platform.libc_ver()[0] == "glibc":
-                    memory.rows[f"{case}, {action}"] = {side: [growth(call)] for side, call in calls.items()}
-                rounds = [
-                    {side: harness.time_calls(call) for side, call in calls.items()} for _ in range(_ROUNDS)
-                ]
-                table.rows[case] = {side: [times[side] for times in rounds] for side in calls}
+                # The call that measures memory is also the warm-up, or the only sample if it is very slow.
+                first = {side: first_call(call) for side, call in calls.items()}
+                row = {side: [seconds] if seconds > _SLOW else [] for side, (seconds, _) in first.items()}
+                for side in [side for side in calls if not row[side]] * _ROUNDS:
+                    row[side].append(harness.time_calls(calls[side]))
+                table.rows[case] = row
+                if _GLIBC:
+                    memory.rows[f"{case}, {action}"] = {side: [size] for side, (_, size) in first.items()}
     return [table for table in (save, load, memory) if table.rows]
 
 
