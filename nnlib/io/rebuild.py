@@ -130,10 +130,10 @@ class Rebuilder:
             raise ValueError(f"{kind!r:.60} is not a kind of array")
         return array
 
-    def _kind_of(self, path: str, array: Any) -> Kind:
+    def _classify(self, path: str, array: Any) -> tuple[Kind, Any]:
         if id(array) not in self._kinds:
             raise ValueError(f"the array {path!r:.200} is not a Param, a Buffer or Frozen")
-        return self._kinds[id(array)][0]
+        return self._kinds[id(array)]
 
     def _class(self, name: str) -> type:
         if not isinstance(cls := self._registry.find(name), type):
@@ -170,7 +170,7 @@ class Rebuilder:
         if not issubclass(cls, Module) or inspect.isabstract(cls):
             raise ValueError(f"{name} is not a class of modules")
         values = self._attributes(nodes, path, depth)
-        return assemble(cls, {n: analyse(cls.__name__, n, x, self._kind_of) for n, x in values.items()})
+        return assemble(cls, {n: analyse(cls.__name__, n, x, self._classify) for n, x in values.items()})
 
 
 def _plain(key: Any) -> Any:
