@@ -14,7 +14,7 @@ from nnlib.core.static import from_library
 _code_seen: weakref.WeakKeyDictionary[type, set[types.CodeType]] = weakref.WeakKeyDictionary()
 
 
-def _subclasses(cls: type) -> Iterator[type]:
+def _subclasses(cls: Any) -> Iterator[type]:
     for subclass in cls.__subclasses__():
         yield subclass
         yield from _subclasses(subclass)
@@ -65,4 +65,5 @@ def allow_completion() -> None:
     with contextlib.suppress(ImportError):  # before 8.8, IPython has no such guard
         from IPython.core.guarded_eval import EVALUATION_POLICIES
 
-        EVALUATION_POLICIES["limited"].allowed_getattr_external.add(("nnlib", "Module"))
+        policy: Any = EVALUATION_POLICIES["limited"]
+        policy.allowed_getattr_external.add(("nnlib", "Module"))

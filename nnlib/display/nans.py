@@ -71,8 +71,9 @@ def find_nan(
     with jax.disable_jit(), plain_forms():
         search = _Search(module)
         search.note(_floats((args, kwargs)), None, "The inputs already hold {}.".format)
+        grads: dict[str, Any] = {}
         if loss_fn is None:
-            out, grads = pure(functools.partial(run, search))(module, rng=rng)[0], {}
+            out, _ = pure(functools.partial(run, search))(module, rng=rng)
         else:
             out, grads = loss_and_grads(search)
         if search.nan or not all(np.isfinite(x).all() for x in _floats(out)):

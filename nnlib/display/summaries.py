@@ -152,8 +152,8 @@ def _table(shown: list[tuple[str, Row]], total: Counter[Any]) -> Table:
         "FLOPs": numbers("flops", lambda n: scaled(n, 1000, ["", "k", "M", "G", "T", "P"])),
     }
     columns = {name: cells for name, cells in columns.items() if any(cells)}
-    size = outline.show_size(total)
-    caption = f"{total[Param] + total[Frozen]:,} parameters: {total[Param]:,} trainable, {total[Frozen]:,} frozen. {size}."
+    trainable, frozen, size = total[Param], total[Frozen], outline.show_size(total)
+    caption = f"{trainable + frozen:,} parameters: {trainable:,} trainable, {frozen:,} frozen. {size}."
     return Table(
         list(columns), list(zip(*columns.values(), strict=True)), len(words.keys() & columns), caption
     )

@@ -18,12 +18,16 @@ CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 pytestmark = [pytest.mark.browser, pytest.mark.skipif(not CHROMIUM, reason="needs chromium on PATH")]
 
 HOSTILE = "</span></script><img src=x onerror=\"window.errors.push('ran')\">'`${window.errors.push('ran')}`"
+FLAGS = (
+    "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-sync "
+    "--disable-component-update --window-size=1400,1200 --enable-logging=stderr"
+)
 THEMES = {"light": "color: #111; background: #fff", "dark": "color: #eee; background: #111"}
 
 # It looks at the page, unfolds the first layer, looks again, and logs what it saw.
 PROBE = """
 const pause = () => new Promise(done => setTimeout(done, 100));
-const brightness = element => getComputedStyle(element).color.match(/[\\d.]+/g).slice(0, 3).reduce((a, b) => +a + +b) / 3;
+const brightness = element => +getComputedStyle(element).color.match(/\\d+/)[0];
 const inked = canvas => canvas.width > 0 && canvas.checkVisibility()
   && canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height).data.some(x => x);
 addEventListener("load", async () => {
@@ -31,13 +35,14 @@ addEventListener("load", async () => {
     .map(host => host.shadowRoot.querySelector(".treescope_root"));
   for (let i = 0; i < 600 && !trees().every(Boolean); i++) await pause();
   const [model, opt] = trees();
+  const pictures = () => [...model.querySelectorAll("canvas")].filter(inked).length;
   await pause();
-  const seen = {folded: model.innerText, opt: opt.innerText, before: [...model.querySelectorAll("canvas")].filter(inked).length};
+  const seen = {folded: model.innerText, opt: opt.innerText, before: pictures()};
   model.querySelectorAll("label")[1].click();
-  for (let i = 0; i < 600 && ![...model.querySelectorAll("canvas")].some(inked); i++) await pause();
+  for (let i = 0; i < 600 && !pictures(); i++) await pause();
   Object.assign(seen, {
     unfolded: model.innerText,
-    after: [...model.querySelectorAll("canvas")].filter(inked).length,
+    after: pictures(),
     tables: [...document.querySelectorAll("table")].map(table => table.innerText),
     brightness: [model, ...document.querySelectorAll("table")].map(brightness),
     images: [document, model, opt].flatMap(root => [...root.querySelectorAll("img")]).length,
@@ -83,7 +88,7 @@ def test_the_views_draw_fold_follow_the_theme_and_run_no_name(views, theme, tmp_
         f'<body style="{THEMES[theme]}">{views}',
         "utf-8",
     )
-    flags = ["--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking", "--disable-sync", "--disable-component-update", "--window-size=1400,1200", "--enable-logging=stderr"] + ["--no-sandbox"] * (hasattr(os, "geteuid") and os.geteuid() == 0)
+    flags = FLAGS.split() + ["--no-sandbox"] * (hasattr(os, "geteuid") and os.geteuid() == 0)
     command = [CHROMIUM, *flags, f"--user-data-dir={tmp_path / 'profile'}", page.as_uri()]
     with subprocess.Popen(command, stderr=subprocess.PIPE, encoding="utf-8") as browser:
         watchdog = threading.Timer(200, browser.terminate)
