@@ -28,17 +28,20 @@ def sharding_of(x: Any) -> NamedSharding | None:
         sharding = getattr(x, "sharding", None)
         if not isinstance(sharding, NamedSharding) or sharding.mesh.empty:
             return None
-        return _padded(sharding.mesh.abstract_mesh, sharding.spec, x.ndim, None)
+        return _spelled(sharding.mesh.abstract_mesh, sharding.spec, x.ndim, None)
     sharding = jax.typeof(x).sharding
     mesh = jax.sharding.get_abstract_mesh() if sharding.mesh.empty else sharding.mesh
     if mesh.empty or mesh.manual_axes:
         return None
-    return _padded(mesh, sharding.spec, x.ndim, PartitionSpec.UNCONSTRAINED if mesh.auto_axes else None)
+    return _spelled(mesh, sharding.spec, x.ndim, PartitionSpec.UNCONSTRAINED if mesh.auto_axes else None)
 
 
-def _padded(mesh: Any, spec: PartitionSpec, ndim: int, blank: Any) -> NamedSharding:
-    entries = [*spec, *[None] * ndim][:ndim]
-    return NamedSharding(mesh, PartitionSpec(*(blank if entry is None else entry for entry in entries)))
+def _spelled(mesh: Any, spec: PartitionSpec, ndim: int, blank: Any) -> NamedSharding:
+    """The sharding as JAX writes that of a result. To jit, another spelling is another placement."""
+    entries = [blank if entry is None else entry for entry in [*spec, *[None] * ndim][:ndim]]
+    while entries and entries[-1] is None and not mesh.explicit_axes:
+        entries.pop()
+    return NamedSharding(mesh, PartitionSpec(*entries))
 
 
 def constrain(x: jax.Array, sharding: NamedSharding) -> jax.Array:

@@ -35,8 +35,13 @@ def batch(number: int, sharding: jax.NamedSharding) -> jax.Array:
 
     def rows(index: tuple[slice, ...] | None) -> np.ndarray:
         assert index is not None
-        draws = [np.random.default_rng([number, row]).integers(VOCABULARY, size=2) for row in range(BATCH)[index[0]]]
-        return np.array([(start + (1 + stride % 3) * np.arange(LENGTH + 1)) % VOCABULARY for start, stride in draws])
+        draws = [
+            np.random.default_rng([number, row]).integers(VOCABULARY, size=2)
+            for row in range(BATCH)[index[0]]
+        ]
+        return np.array(
+            [(start + (1 + stride % 3) * np.arange(LENGTH + 1)) % VOCABULARY for start, stride in draws]
+        )
 
     return jax.make_array_from_callback((BATCH, LENGTH + 1), sharding, rows)
 
@@ -63,7 +68,9 @@ def train(steps: int, checkpoints: Path | None) -> None:
 
 
 def main(argv: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("--steps", type=int, default=100, help="the step to stop after")
     parser.add_argument("--checkpoints", type=Path, help="a folder that every process sees")
     parser.add_argument("--coordinator", metavar="HOST:PORT", help="where process 0 listens")

@@ -62,13 +62,23 @@ def save_sharded(path: PathLike, tree: Any) -> None:
     contents = Contents(tree)
     for name, x in contents.arrays.items():
         if isinstance(x, jax.ShapeDtypeStruct) or is_donated(x):
-            raise ValueError(f"Cannot save {name!r}, which is abstract or was donated. Save what the step returned.")
+            raise ValueError(
+                f"Cannot save {name!r}, which is abstract or was donated. Save what the step returned."
+            )
     for name, x in contents.values.items():
         if type(x) not in (bool, int, float, str):
-            raise TypeError(f"Cannot save {name!r}, which is a {type(x).__name__}. Use arrays, numbers and strings.")
+            raise TypeError(
+                f"Cannot save {name!r}, which is a {type(x).__name__}. Use arrays, numbers and strings."
+            )
     if folder.exists():
-        raise FileExistsError(f"{os.fspath(path)!r} exists, and replacing it could lose both. Use a new folder.")
-    arrays = {name: jax.random.key_data(x) if is_key(x.dtype) else x for name, x in contents.arrays.items() if x.size}
+        raise FileExistsError(
+            f"{os.fspath(path)!r} exists, and replacing it could lose both. Use a new folder."
+        )
+    arrays = {
+        name: jax.random.key_data(x) if is_key(x.dtype) else x
+        for name, x in contents.arrays.items()
+        if x.size
+    }
     local = {name: np.asarray(x) for name, x in arrays.items() if _is_local(x)}
     if jax.process_count() > 1 and (local or contents.values):
         _check_agreement(local | contents.values)
@@ -79,21 +89,29 @@ def save_sharded(path: PathLike, tree: Any) -> None:
         "values": contents.values,
     }
     with ocp.Checkpointer(ocp.PyTreeCheckpointHandler()) as checkpointer:
-        checkpointer.save(folder, args=ocp.args.PyTreeSave(arrays | local, custom_metadata={"nnlib": json.dumps(notes)}))
+        checkpointer.save(
+            folder, args=ocp.args.PyTreeSave(arrays | local), custom_metadata={"nnlib": json.dumps(notes)}
+        )
 
 
 def _sharding(path: str, like: Any) -> Any:
     """Where an array like this one goes, or None for this process's default device."""
     sharding = getattr(like, "sharding", None)
-    if not isinstance(sharding, NamedSharding):
-        return sharding if getattr(like, "committed", False) else None
-    if isinstance(sharding.mesh, jax.sharding.Mesh):
+    if isinstance(sharding, NamedSharding) and isinstance(sharding.mesh, jax.sharding.Mesh):
         return sharding
-    if sharding.mesh.empty:
-        return None
-    if jax.sharding.get_mesh().empty:
-        raise ValueError(f"{path!r} is planned on an abstract mesh. Load it inside `with jax.set_mesh(mesh):`.")
-    return NamedSharding(jax.sharding.get_mesh(), sharding.spec)
+    mesh = jax.sharding.get_mesh()
+    if isinstance(like, jax.ShapeDtypeStruct) and mesh.auto_axes:
+        raise ValueError(
+            f"It is unknown where {path!r} goes, since jax.eval_shape hides a placement on Auto axes. "
+            "Apply nn.shard to the abstract model, and build the Optimizer from that."
+        )
+    if not isinstance(sharding, NamedSharding) or sharding.mesh.empty:
+        return sharding if getattr(like, "committed", False) else None
+    if mesh.empty:
+        raise ValueError(
+            f"{path!r} is planned on an abstract mesh. Load it inside `with jax.set_mesh(mesh):`."
+        )
+    return NamedSharding(mesh, sharding.spec)
 
 
 def load_sharded(path: PathLike, like: T) -> T:
@@ -118,7 +136,10 @@ def load_sharded(path: PathLike, like: T) -> T:
 
         names = seen(notes["types"])
         stored = {new: _struct(*notes["types"][old]) for new, old in names.items()}
-        aliases = {new: seen_path(notes["shared"][old], "", model_only) or "" for new, old in seen(notes["shared"]).items()}
+        aliases = {
+            new: seen_path(notes["shared"][old], "", model_only) or ""
+            for new, old in seen(notes["shared"]).items()
+        }
         sources, skipped = match(stored, aliases, wanted.arrays, wanted.aliases, cast=False)
         skipped.missing.extend(wanted.values.keys() - notes["values"].keys())
         skipped.extra.extend(notes["values"].keys() - wanted.values.keys())
@@ -130,7 +151,9 @@ def load_sharded(path: PathLike, like: T) -> T:
             check_width(name, x)
             if x.size:
                 on_host = ocp.RestoreArgs(restore_type=np.ndarray)
-                requests[names[sources[name]]] = ocp.ArrayRestoreArgs(sharding=s) if (s := shardings[name]) else on_host
+                requests[names[sources[name]]] = (
+                    ocp.ArrayRestoreArgs(sharding=s) if (s := shardings[name]) else on_host
+                )
         args = ocp.args.PyTreeRestore(dict.fromkeys(requests, 0), requests, partial_restore=True)
         found = checkpointer.restore(folder, args=args)
 

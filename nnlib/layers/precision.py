@@ -40,7 +40,9 @@ def mixed_precision(tree: T, dtype: DTypeLike | None, where: Filter = ...) -> T:
     """
     if dtype is not None and not _is_floating(dtype):
         raise TypeError(f"nn.mixed_precision takes a floating type such as jnp.bfloat16, but got {dtype!r}.")
-    chosen = {id(e.value) for e in select_modules(walk(tree), where, below=True) if _has_compute_type(e.value)}
+    chosen = {
+        id(e.value) for e in select_modules(walk(tree), where, below=True) if _has_compute_type(e.value)
+    }
     if not chosen:
         raise nothing_to_do("nn.mixed_precision", where, "module with a `dtype` attribute")
     value = None if dtype is None else jnp.dtype(dtype)

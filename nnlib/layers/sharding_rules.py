@@ -94,5 +94,7 @@ def bytes_per_device(tree: Any) -> int:
     for x in jax.tree.leaves(tree):
         if hasattr(x, "shape"):
             sharding = getattr(x, "sharding", None)
-            total += math.prod(x.shape if sharding is None else sharding.shard_shape(x.shape)) * x.dtype.itemsize
+            total += (
+                math.prod(x.shape if sharding is None else sharding.shard_shape(x.shape)) * x.dtype.itemsize
+            )
     return total

@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec
 from nnlib.core import split
 from nnlib.core.sharding import constrain, sharding_of
 from nnlib.optim.evaluation import Evaluation
-from nnlib.optim.masters import full_precision
+from nnlib.optim.masters import cast, full_precision
 from nnlib.optim.packing import Arrays, Layout, Spec
 from nnlib.optim.plan import Plan, kinds_of
 from nnlib.optim.program import Program
@@ -47,23 +47,20 @@ def start(
 def _initial_buffers(plan: Plan, init: Program, constants: list[Any], given: Arrays) -> tuple[Any, ...]:
     """One small program makes every buffer where it will live. A new learning rate is only a new constant."""
     layout, rule = plan.layout, plan.rule
-    arrays = {
-        name: x if layout.specs[name].is_key else x.astype(layout.specs[name].dtype)
-        for name, x in given.items()
-    }
-    state, whole = Evaluation(layout, rule.params.pieces, constants, arrays.__getitem__, {}).results(
-        rule.state, init.outputs
-    )
-    state |= arrays
-    owners = {p.name: p.path for p in rule.state.pieces if p.path is not None}
+    arrays = {name: cast(x, layout.specs[name].dtype) for name, x in given.items()}
+    run = Evaluation(layout, rule.params.pieces, constants, arrays.__getitem__, {})
+    state, whole = run.results(rule.state, init.outputs)
+    arrays |= state
+    owners = {p.name: f"model.{p.path}" for p in rule.state.pieces if p.path is not None}
     buffers = []
     for names in layout.bins:
-        x = whole[names] if names in whole else layout.pack(names, state)
-        if (sharding := layout.sharding(names)) is not None:
+        x = whole[names] if names in whole else layout.pack(names, arrays)
+        sharding = layout.sharding(names)
+        if sharding is not None and PartitionSpec.UNCONSTRAINED not in tuple(sharding.spec):
             x = constrain(x, sharding)
-            if names[0] in owners and PartitionSpec.UNCONSTRAINED in tuple(sharding.spec):
-                # The parameter's placement is unknown here, but XLA gives it to what is computed from it.
-                x = jnp.where(True, x, arrays[f"model.{owners[names[0]]}"].real.astype(x.dtype))
+        elif sharding is not None and names[0] in owners:
+            # The parameter's placement is unknown here, but XLA gives it to what is computed from it.
+            x = jnp.where(True, x, arrays[owners[names[0]]].real.astype(x.dtype))
         buffers.append(jnp.copy(x).astype(x.dtype))  # neither an alias nor a weak type
     return tuple(buffers)
 

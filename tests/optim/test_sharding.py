@@ -107,7 +107,9 @@ def test_moments_and_masters_follow_their_parameters(kinds, is_born):
 
     with on_mesh(kinds, data=2, model=4):
         first = jax.jit(build)(host) if is_born else build(host)
-        last, _ = jax.jit(lambda opt: opt.step(lambda m: (m.layers.weight.astype("float32") ** 2).sum()))(first)
+        last, _ = jax.jit(lambda opt: opt.step(lambda m: (m.layers.weight.astype("float32") ** 2).sum()))(
+            first
+        )
         for opt in (first, last, first.with_model(last.model).with_opt_state(last.opt_state)):
             arrays = to_arrays(opt)
             for prefix in ("model", "master", "opt_state.0.mu", "opt_state.0.nu"):
@@ -118,7 +120,9 @@ def test_moments_and_masters_follow_their_parameters(kinds, is_born):
 @pytest.mark.parametrize("kind", [AUTO, EXPLICIT])
 def test_a_born_sharded_model_is_never_whole_on_a_device(kind):
     with on_mesh(kind, data=8):
-        build = jax.jit(lambda: nn.Optimizer(nn.shard(nn.Linear(512, 512, key=0), nn.fsdp()), nn.fused_adam(0.1)))
+        build = jax.jit(
+            lambda: nn.Optimizer(nn.shard(nn.Linear(512, 512, key=0), nn.fsdp()), nn.fused_adam(0.1))
+        )
         memory = build.lower().compile().memory_analysis()
     whole = 512 * 512 * 4
     assert memory.output_size_in_bytes < 3.1 * whole / 8
@@ -141,7 +145,9 @@ def test_a_step_inside_shard_map_equals_the_whole_batch():
     loss = lambda m, x: ((m(x) - x) ** 2).mean()  # noqa: E731
     with on_mesh(EXPLICIT, data=4):
         body = lambda opt, x: opt.step(lambda m: jax.lax.pmean(loss(m, x), "data"))[0]  # noqa: E731
-        opt = jax.jit(jax.shard_map(body, in_specs=(P(), P("data")), out_specs=P()))(opt, jax.device_put(X, P("data")))
+        opt = jax.jit(jax.shard_map(body, in_specs=(P(), P("data")), out_specs=P()))(
+            opt, jax.device_put(X, P("data"))
+        )
     assert_close(nn.state(opt.model), nn.state(train(whole, loss, 1, X)[0].model))
 
 
@@ -184,14 +190,20 @@ def test_the_first_rule_wins_and_the_rest_is_replicated():
 @pytest.mark.parametrize(
     ("rules", "message"),
     [
-        ({"*.bias": P("data")}, r"'layers.0.bias' \(float32\[6\]\).* the 4 devices of 'data' do not divide an axis of 6"),
+        (
+            {"*.bias": P("data")},
+            r"'layers.0.bias' \(float32\[6\]\).* the 4 devices of 'data' do not divide an axis of 6",
+        ),
         ({"*.weight": P("model")}, r"'layers.0.weight'.* no axis 'model'. Use one of \('data',\)"),
         (nn.fsdp("batch"), "'layers.0.weight'.* no axis 'batch'"),
         (nn.fsdp(), r"'layers.2.weight' \(float32\[129,131\]\).* do not divide"),
         ({"*.kernel": P()}, r"'\*.kernel' matches nothing. The nearest paths are"),
         ({nn.Conv: P()}, "the filter Conv takes no array"),
         (nn.tensor_parallel("data"), "MultiHeadAttention.*takes no array"),
-        ({"layers.1.*": P(None, None, "data")}, "'layers.1.layers.weight'.* 2 axes in each layer of its Stack"),
+        (
+            {"layers.1.*": P(None, None, "data")},
+            "'layers.1.layers.weight'.* 2 axes in each layer of its Stack",
+        ),
         ({"*.weight": P("data", "data")}, "'layers.0.weight'.* appears twice"),
         ({"*.weight": "data"}, "'layers.0.weight'.* must give a PartitionSpec"),
         (P("data"), "takes a dict from filter to PartitionSpec"),
