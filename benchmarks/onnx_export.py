@@ -7,24 +7,23 @@ It needs the `onnx` extra. A peer that is not installed (jax2onnx with Flax, or 
 
 import contextlib
 import functools
+import gc
 import io
-import sys
+import multiprocessing
 import tempfile
 from collections.abc import Callable, Iterator
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
-import onnx_ir as ir
-import onnxruntime
 
 import nnlib as nn
 from benchmarks import workloads
 from benchmarks.harness import Table, arguments, optional, report, time_calls, time_sides
 from benchmarks.sides import with_nnlib
 from benchmarks.spec import Workload
-from nnlib.onnx import export
 
 MODELS: dict[str, tuple[str, Callable[[], Workload]]] = {
     "mlp": ("MLP, 32 x 784", lambda: workloads.mlp(32, 784, 256)),
@@ -38,7 +37,7 @@ MODELS: dict[str, tuple[str, Callable[[], Workload]]] = {
     "gpt2": ("GPT-2's shape, 128 tokens", lambda: workloads.transformer(1, 128, 768, 12, 12, 50257)),
     "stack": ("transformer in a Stack", lambda: workloads.transformer(1, 128, 256, 4, 4, 4096, stacked=True)),
 }
-DEFAULT_MODELS = ["mlp", "resnet", "depthwise", "transformer", "lstm"]
+DEFAULT_MODELS = ["resnet", "mlp", "depthwise", "transformer", "lstm"]
 ROUNDS = 3
 
 
@@ -55,17 +54,19 @@ def randomised(model: Any) -> Any:
     return jax.tree.map_with_path(fill, model)
 
 
-def nnlib_exporter(workload: Workload) -> Callable[..., Any]:
+def nnlib_exporter(workload: Workload, verify: bool = False) -> Callable[[Path], Any]:
     model = nn.eval_mode(randomised(jax.eval_shape(lambda: with_nnlib.build(workload.model, nn.Keys(0)))))
-    return lambda path, verify=False: export(model, path, workload.x, shapes="batch, ...", verify=verify)
+    return lambda path: nn.onnx.export(model, path, workload.x, shapes="batch, ...", verify=verify)
 
 
-def from_zeros(rnn: Any, hidden: int, x: jax.Array) -> jax.Array:
-    return rnn(x, initial_carry=(jax.numpy.zeros((x.shape[0], hidden)),) * 2)
+def scan_cell(cell: Any, x: jax.Array) -> jax.Array:
+    zeros = jax.numpy.zeros((x.shape[0], cell.hidden_features))
+    return jax.lax.scan(lambda state, row: cell(state, row), (zeros, zeros), x.swapaxes(0, 1))[1].swapaxes(
+        0, 1
+    )
 
 
 def jax2onnx_exporter(workload: Workload) -> Callable[[Path], Any]:
-    import jax2onnx
     from flax import nnx
 
     from benchmarks.sides import with_flax
@@ -73,12 +74,26 @@ def jax2onnx_exporter(workload: Workload) -> Callable[[Path], Any]:
     model = randomised(with_flax.make(workload))
     model.eval()
     for i, layer in enumerate(model.layers):
-        if isinstance(
-            layer, nnx.RNN
-        ):  # Left to make its own first state, it draws a key, which jax2onnx refuses.
-            model.layers[i] = functools.partial(from_zeros, layer, layer.cell.hidden_features)
+        if isinstance(layer, nnx.RNN):  # jax2onnx fails on nnx.RNN itself
+            model.layers[i] = functools.partial(scan_cell, layer.cell)
     inputs = [jax.ShapeDtypeStruct(("batch", *workload.x.shape[1:]), workload.x.dtype)]
-    return lambda path: jax2onnx.to_onnx(model, inputs, return_mode="file", output_path=str(path))
+    return lambda path: import_module("jax2onnx").to_onnx(
+        model, inputs, return_mode="file", output_path=str(path)
+    )
+
+
+def exporter(side: str, name: str) -> Callable[[Path], Any]:
+    """A call that imports the side's exporter and writes a model, which is built by then."""
+    workload = MODELS[name][1]()
+    return (
+        jax2onnx_exporter(workload)
+        if side == "jax2onnx"
+        else nnlib_exporter(workload, side == "nnlib, verified")
+    )
+
+
+def first_export(side: str, name: str, path: Path) -> float:
+    return time_calls(functools.partial(exporter(side, name), path))
 
 
 def export_with_torch(workload: Workload, path: Path) -> np.ndarray:
@@ -99,42 +114,45 @@ def export_with_torch(workload: Workload, path: Path) -> np.ndarray:
 
 
 def export_tables(names: list[str], folder: Path) -> Iterator[Table]:
+    import onnx_ir
+
     against = {"jax2onnx": ["jax2onnx"]}
-    seconds = Table(
-        "Export to ONNX",
-        "From the model to the file, with a free batch axis, in a warm process with JAX's caches cleared. "
-        "jax2onnx gets the same model in Flax NNX. It verifies nothing, so the ratio is without verification.",
+    sides = ["nnlib", "nnlib, verified"] + (
+        ["jax2onnx"] if optional("flax.nnx") and optional("jax2onnx") else []
+    )
+    first = Table(
+        "First export to ONNX in a process",
+        "From the model to the file with a free batch axis, the exporter's imports included. jax2onnx gets the same "
+        "model in Flax NNX. It verifies nothing, so the ratio is without verification.",
         against,
     )
+    with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as fresh:
+        times = {side: [fresh.apply(first_export, (side, names[0], folder / "first.onnx"))] for side in sides}
+    first.rows[MODELS[names[0]][0]] = times
+    yield first
+
+    later = Table("Later exports to ONNX", "The same in a warm process, with JAX's caches cleared.", against)
     nodes = Table("Nodes in the exported graph", "Subgraphs are included.", against, unit="nodes")
-    has_peer = optional("flax.nnx") and optional("jax2onnx")
     for name in names:
-        title, workload = MODELS[name][0], MODELS[name][1]()
-        ours = nnlib_exporter(workload)
-        sides = {"nnlib": ours, "nnlib, verified": functools.partial(ours, verify=True)}
-        if has_peer:
-            sides["jax2onnx"] = jax2onnx_exporter(workload)
-        row: dict[str, list[float]] = {side: [] for side in sides}
-        # The first model's first round also loads each exporter's plugins, and is not counted.
-        for turn in range(-1 if name == names[0] else 0, ROUNDS):
-            for side in list(row):
-                jax.clear_caches()
-                try:
-                    elapsed = time_calls(functools.partial(sides[side], folder / f"{side}.onnx"))
-                except Exception as error:
-                    if side != "jax2onnx":
-                        raise
-                    print(f"jax2onnx fails on {title}: {error!r:.200}", file=sys.stderr)
-                    del row[side]
-                else:
-                    row[side] += [elapsed] * (turn >= 0)
-        seconds.rows[title] = row
-        graphs = {side: ir.load(folder / f"{side}.onnx").graph for side in row if side != "nnlib, verified"}
+        title, paths = MODELS[name][0], {side: folder / f"{side}.onnx" for side in sides}
+        calls = {side: functools.partial(exporter(side, name), paths[side]) for side in sides}
+        later.rows[title] = {side: [] for side in sides}
+        for turn in range(ROUNDS):
+            for side in sides:
+                if turn == 0 and name == names[0]:
+                    calls[side]()
+                if turn == 0 or side != "nnlib, verified":  # verification compiles, which is slow and steady
+                    jax.clear_caches()
+                    gc.collect()
+                    later.rows[title][side].append(time_calls(calls[side]))
+        graphs = {side: onnx_ir.load(paths[side]).graph for side in sides if side != "nnlib, verified"}
         nodes.rows[title] = {side: [len(list(graph.all_nodes()))] for side, graph in graphs.items()}
-    yield from (seconds, nodes)
+    yield from (later, nodes)
 
 
 def runner(path: Path, x: np.ndarray) -> Callable[[], Any]:
+    import onnxruntime
+
     options = onnxruntime.SessionOptions()
     options.add_session_config_entry(
         "session.force_spinning_stop", "1"

@@ -14,9 +14,9 @@ import numpy as np
 
 from nnlib.core import eval_mode
 from nnlib.io import load
-from nnlib.optim import Optimizer
 from nnlib.onnx import export
 from nnlib.onnx.registry import DEFAULT_OPSET
+from nnlib.optim import Optimizer
 
 _AXIS = re.compile(r"([1-9]\d*|0)|([A-Za-z_]\w*)(?:=([1-9]\d*))?")
 _DTYPES = ("float32", "float16", "int32", "uint8", "bool")

@@ -72,7 +72,7 @@ def absorb_affine(g: Builder, node: Any) -> None:
         return
     if np.any(scale != 1):
         along = [-1 if i == (node.op_type != "Conv") else 1 for i in range(len(g.shape(weight)))]
-        scaled = weight.const_value.numpy() * scale.astype(dtype_of(y)).reshape(along)
+        scaled = np.multiply(weight.const_value.numpy(), scale.astype(dtype_of(y)).reshape(along), order="C")
         weight.const_value = ir.Tensor(scaled, name=weight.name)
     biases = [step.bias for step in steps if step.bias is not None]
     bias = [_merged(g, shift.astype(dtype_of(y)), biases)] if biases else []

@@ -64,8 +64,15 @@ def postpone_unit_axes(g: Builder, node: Any) -> Value | None:
     shape, attrs = g.shape(node.outputs[0]), attributes(node)
     if node.op_type in RESHAPES and made_by(node.inputs[0], *RESHAPES):
         return g.reshape(node.inputs[0], shape)
-    moves = [x for x in node.inputs if made_by(x, "Squeeze", "Unsqueeze") and g.shape(x) == shape and used_once(x)]
-    if not moves or not shape or node.op_type not in ELEMENTWISE | {"Softmax"} or moves[0].graph is not node.graph:
+    moves = [
+        x for x in node.inputs if made_by(x, "Squeeze", "Unsqueeze") and g.shape(x) == shape and used_once(x)
+    ]
+    if (
+        not moves
+        or not shape
+        or node.op_type not in ELEMENTWISE | {"Softmax"}
+        or moves[0].graph is not node.graph
+    ):
         return None
     source, axes = moves[0].producer().inputs
     if source.shape is None or g.known(axes) is None or made_by(source, *_REDUCTIONS):
@@ -88,7 +95,7 @@ def postpone_unit_axes(g: Builder, node: Any) -> Value | None:
     for x in node.inputs:
         own, wanted = g.shape(x), moved(g.shape(x))
         fits = x is not moves[0] and (1,) * (len(wanted) - len(own)) + own == wanted
-        if not (fits or made_by(x, *RESHAPES) or x.const_value is not None):
+        if not (own != shape or made_by(x, *RESHAPES) or x.const_value is not None):
             return None
         inputs.append((x, own if fits else wanted))
     operands = [g.reshape(x, sizes) for x, sizes in inputs]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 import os
 from collections.abc import Sequence
@@ -16,7 +17,7 @@ from nnlib.onnx.registry import call_name, lookup
 from nnlib.onnx.sizes import Shape
 
 _CALLS = {"jit", "closed_call", "call", "eval_jaxpr", "remat2", "custom_jvp_call", "custom_vjp_call"}
-_CALLS |= {"custom_vmap_call"}
+_CALLS |= {"custom_vmap_call", "call_hi_primitive"}
 # These steer differentiation, placement or scheduling, and return their operands.
 _IDENTITIES = {"copy", "stop_gradient", "name", "optimization_barrier", "device_put", "sharding_constraint"}
 _IDENTITIES |= {"reshard", "mesh_cast", "layout_constraint"}
@@ -66,6 +67,15 @@ def _var(aval: Any, **source: Any) -> Var:
     return Var(getattr(aval, "shape", ()), getattr(aval, "dtype", None), **source)
 
 
+def _callee(call: Any) -> Any:
+    if (
+        call.primitive.name == "call_hi_primitive"
+    ):  # JAX leaves some functions, such as searchsorted, unexpanded
+        expand = functools.partial(call.primitive.to_lojax, **call.params)
+        return jax.make_jaxpr(expand)(*(atom.aval for atom in call.invars))
+    return next(call.params[key] for key in ("jaxpr", "call_jaxpr", "call") if key in call.params)
+
+
 def flatten(jaxpr: Any, inputs: Sequence[Var], opset: int, origin: tuple[JaxprEqn, ...]) -> Program:
     """Apply a jaxpr, closed or not, to `inputs`. Calls are inlined unless they have a handler."""
     eqns: list[Eqn] = []
@@ -86,10 +96,7 @@ def flatten(jaxpr: Any, inputs: Sequence[Var], opset: int, origin: tuple[JaxprEq
             if name == "jit" and lookup(call_name(source.params["name"]), opset):
                 name = call_name(source.params["name"])
             if name in _CALLS:
-                callee = (
-                    source.params.get("jaxpr") or source.params.get("call_jaxpr") or source.params["call"]
-                )
-                results = inline(callee, operands, (source, *callers))
+                results = inline(_callee(source), operands, (source, *callers))
             elif name in _IDENTITIES or (
                 name == "convert_element_type" and operands[0].dtype == source.params["new_dtype"]
             ):

@@ -140,6 +140,21 @@ def test_loops_and_branches_nest_and_map():
     assert {"Scan": 1, "Loop": 2, "If": 1}.items() <= exported.operators.items()
 
 
+def test_everyday_numpy_functions():
+    def fn(x):
+        a, b = x
+        searches = jnp.interp(a, jnp.sort(b), a), jnp.nonzero(x > 0, size=3), jnp.median(x), jnp.roll(x, 1, 1)
+        return searches, jnp.diag(a), jnp.convolve(a, b), jnp.copysign(a, b), lax.associative_scan(jnp.add, a)
+
+    Exported(fn, X).check()
+
+
+def test_custom_derivatives_and_gradients_export():
+    clipped = jax.custom_vjp(lambda x: jnp.sin(x))
+    clipped.defvjp(lambda x: (jnp.sin(x), None), lambda _, g: (jnp.clip(g, -0.1, 0.1),))
+    Exported(lambda x: (clipped(x), jax.grad(lambda x: jnp.tanh(clipped(x) @ x.T).std())(x)), X).check()
+
+
 def test_what_only_steers_jax_leaves_no_trace():
     def fn(x):
         jax.debug.print("{}", x.size)

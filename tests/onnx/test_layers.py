@@ -80,7 +80,11 @@ def test_batch_norm_is_folded_without_a_batch_axis_and_into_a_linear():
         return nn.Sequential(*conv, nn.Linear(2, 3, key=0), nn.BatchNorm(3))
 
     operators = Exported(randomised(build), normal(4, 4, 2)).check().operators
-    assert operators == {"Conv": 2, "Transpose": 2, **dict.fromkeys(["Unsqueeze", "Relu", "Squeeze", "MatMul", "Add"], 1)}
+    assert operators == {
+        "Conv": 2,
+        "Transpose": 2,
+        **dict.fromkeys(["Unsqueeze", "Relu", "Squeeze", "MatMul", "Add"], 1),
+    }
 
 
 def test_a_transformer_has_single_nodes_and_one_tied_table():

@@ -94,7 +94,15 @@ def test_division_by_zero_and_overflow_follow_jax():
 
 def pairs(x, y):
     order = [x < y, x <= y, x == y, x != y, jnp.maximum(x, y), jnp.minimum(x, y), lax.clamp(-abs(y), x, y)]
-    return order, lax.rem(x, y), x % y, jnp.arctan2(x, y), jnp.logaddexp(x, y), x / y, jnp.signbit(x) & (x == x)
+    return (
+        order,
+        lax.rem(x, y),
+        x % y,
+        jnp.arctan2(x, y),
+        jnp.logaddexp(x, y),
+        x / y,
+        jnp.signbit(x) & (x == x),
+    )
 
 
 @given(floats, floats)
@@ -143,7 +151,11 @@ def gammas(x):
     return special.gammaln(x), special.digamma(x)
 
 
-@given(arrays(np.float32, N, elements=st.integers(-100, 2000).filter(bool).map(lambda n: n / 16), fill=st.nothing()))
+@given(
+    arrays(
+        np.float32, N, elements=st.integers(-100, 2000).filter(bool).map(lambda n: n / 16), fill=st.nothing()
+    )
+)
 def test_gamma_functions(x):
     check(gammas, x)  # not at 0, where JAX versions disagree on digamma
 

@@ -170,7 +170,9 @@ def _accumulate(
     index = g.expand(g.reshape(g.expand(row, grid), (flat[0], 1)), flat)
 
     def scatter(x: Value, updates: Value, reduction: str) -> Value:
-        wide = np.int32 if dtype_of(x) == np.bool_ else np.float32 if dtype_of(x) == np.float16 else dtype_of(x)
+        wide = (
+            np.int32 if dtype_of(x) == np.bool_ else np.float32 if dtype_of(x) == np.float16 else dtype_of(x)
+        )
         inputs = g.reshape(g.cast(x, wide), table), index, g.reshape(g.cast(updates, wide), flat)
         return g.cast(
             g.reshape(g.op("ScatterElements", *inputs, shape=table, reduction=reduction), shape), dtype_of(x)
