@@ -1,6 +1,6 @@
 """Export to ONNX: time and graph size beside jax2onnx, and onnxruntime's latency beside PyTorch's export.
 
-    python -m benchmarks.onnx_export [--only export|latency] [--models resnet ...] [--save]
+    python -m benchmarks.onnx_export [--only first|export|latency] [--models resnet ...] [--save]
 
 It needs the `onnx` extra. A peer that is not installed (jax2onnx with Flax, or PyTorch) is left out.
 """
@@ -13,6 +13,7 @@ import multiprocessing
 import tempfile
 from collections.abc import Callable, Iterator
 from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -38,7 +39,8 @@ MODELS: dict[str, tuple[str, Callable[[], Workload]]] = {
     "stack": ("transformer in a Stack", lambda: workloads.transformer(1, 128, 256, 4, 4, 4096, stacked=True)),
 }
 DEFAULT_MODELS = ["resnet", "mlp", "depthwise", "transformer", "lstm"]
-ROUNDS = 3
+ROUNDS = 5
+AGAINST = {"jax2onnx": ["jax2onnx"]}
 
 
 def randomised(model: Any) -> Any:
@@ -113,26 +115,36 @@ def export_with_torch(workload: Workload, path: Path) -> np.ndarray:
     return x
 
 
-def export_tables(names: list[str], folder: Path) -> Iterator[Table]:
-    import onnx_ir
-
-    against = {"jax2onnx": ["jax2onnx"]}
-    sides = ["nnlib", "nnlib, verified"] + (
-        ["jax2onnx"] if optional("flax.nnx") and optional("jax2onnx") else []
+def export_sides() -> list[str]:
+    return ["nnlib", "nnlib, verified"] + (
+        ["jax2onnx"] if find_spec("jax2onnx") and optional("flax.nnx") else []
     )
+
+
+def first_table(names: list[str], folder: Path) -> Iterator[Table]:
+    sides = export_sides()
     first = Table(
         "First export to ONNX in a process",
         "From the model to the file with a free batch axis, the exporter's imports included. jax2onnx gets the same "
         "model in Flax NNX. It verifies nothing, so the ratio is without verification.",
-        against,
+        AGAINST,
     )
     with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as fresh:
         times = {side: [fresh.apply(first_export, (side, names[0], folder / "first.onnx"))] for side in sides}
     first.rows[MODELS[names[0]][0]] = times
     yield first
 
-    later = Table("Later exports to ONNX", "The same in a warm process, with JAX's caches cleared.", against)
-    nodes = Table("Nodes in the exported graph", "Subgraphs are included.", against, unit="nodes")
+
+def export_tables(names: list[str], folder: Path) -> Iterator[Table]:
+    import onnx_ir
+
+    sides = export_sides()
+    later = Table(
+        "Later exports to ONNX",
+        "As a first export, but in a warm process with JAX's caches cleared.",
+        AGAINST,
+    )
+    nodes = Table("Nodes in the exported graph", "Subgraphs are included.", AGAINST, unit="nodes")
     for name in names:
         title, paths = MODELS[name][0], {side: folder / f"{side}.onnx" for side in sides}
         calls = {side: functools.partial(exporter(side, name), paths[side]) for side in sides}
@@ -182,10 +194,10 @@ def latency_table(names: list[str], folder: Path) -> Iterator[Table]:
 
 def main() -> None:
     parser = arguments(__doc__)
-    parser.add_argument("--only", choices=["export", "latency"])
+    parser.add_argument("--only", choices=["first", "export", "latency"])
     parser.add_argument("--models", nargs="+", choices=list(MODELS), default=DEFAULT_MODELS)
     args = parser.parse_args()
-    parts = {"export": export_tables, "latency": latency_table}
+    parts = {"first": first_table, "export": export_tables, "latency": latency_table}
     with tempfile.TemporaryDirectory() as folder:
         for part in [args.only] if args.only else parts:
             report(f"onnx_{part}", parts[part](args.models, Path(folder)), save=args.save)

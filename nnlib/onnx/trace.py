@@ -70,8 +70,8 @@ def trace(
     except TypeError as error:
         if sources:
             error.add_note(
-                f"The sizes {', '.join(sources)} are symbols during the export, which int, range and NumPy cannot take. "
-                "If that is the cause, leave those axes fixed with '_' in `shapes`."
+                f"The sizes {', '.join(sources)} are symbols during the export, which int, range and NumPy cannot "
+                "take. If that is the cause, leave those axes fixed with '_' in `shapes`."
             )
         raise
     if not output_names:
