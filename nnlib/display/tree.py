@@ -1,6 +1,7 @@
 """A model as a foldable tree, drawn by treescope. Import this file on use."""
 
 import itertools
+import textwrap
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
@@ -86,21 +87,32 @@ class _View:
         if entry.first != i:
             return parts.comment_color(parts.text(f"<shared with {self.entries[entry.first].path}>"))
         if type(entry.role) is Kind:
-            return self._array(entry.value, entry.role if entry.parent >= 0 else None)
+            return self._array(entry.value, entry.role if entry.parent >= 0 else None, entry.path)
         if entry.role != MODULE or not isinstance(entry.value, Module):
             return parts.text(show_static(entry.value))
         cls = type(entry.value)
         rows = self._rows(self.below[i]) if i in self.opened else []
-        is_open = i in self.unfolded
-        return _fold(cls.__name__ + "(", rows, ")", self._sizes([i]), is_open, _color(cls), self._brief(i))
+        return _fold(
+            cls.__name__ + "(",
+            rows,
+            ")",
+            self._sizes([i]),
+            i in self.unfolded,
+            _color(cls),
+            self._brief(i),
+            entry.path,
+        )
 
     def _rows(self, positions: Sequence[int]) -> list[Any]:
-        head, hidden, tail = outline.abridge(positions)
-        rows = [_named(self._name(i), self.node(i), self.entries[i].path) for i in (*head, *tail)]
+        """The settings, which run on, then a row for each array, submodule and item of a container."""
+        settings = {i: None for i in positions if self.entries[i].role == STATIC and "." not in self._name(i)}
+        head, hidden, tail = outline.abridge([i for i in positions if i not in settings])
+        rows = [_named(self._name(i), self.node(i)) for i in (*head, *tail)]
         if hidden:
             note = f"... {len(hidden):,} more, from {self._name(hidden[0])}. {self._sizes(hidden)}"
             rows.insert(len(head), parts.comment_color(parts.text(note)))
-        return rows
+        run_on = ", ".join(f"{self._name(i)}={show_static(self.entries[i].value)}" for i in settings)
+        return [*map(parts.text, textwrap.wrap(run_on, 100)), *rows]
 
     def _brief(self, i: int) -> str:
         """What a folded module shows: the shapes of its own arrays, or else its settings."""
@@ -117,7 +129,7 @@ class _View:
         counts = [f"{n:,} {word}" for n, word in ((trainable, "trainable"), (frozen, "frozen")) if n]
         return ", ".join([*counts, outline.show_size(total)]) if total["bytes"] else ""
 
-    def _array(self, x: Any, kind: Kind | None) -> Any:
+    def _array(self, x: Any, kind: Kind | None, path: str) -> Any:
         label = [parts.text(show_array(x))]
         if kind:
             color = treescope.formatting_util.oklch_color(0.62, 0.15, _KIND_HUES[kind.name])
@@ -125,6 +137,7 @@ class _View:
         sharding = outline.sharding_of(x)
         if isinstance(sharding, jax.sharding.NamedSharding):
             label.append(parts.abbreviation_color(parts.text(" " + show_sharding(sharding))))
+        label.append(parts.build_copy_button(path))
         if not has_values(x):
             is_donated = isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer)
             return parts.siblings(*label, parts.error_color(parts.text(" donated" * is_donated)))
@@ -133,7 +146,7 @@ class _View:
             return parts.siblings(*label)
         self.drawn += 1
         values, is_whole = _read(x)
-        label.append(parts.comment_color(parts.text(" " + _statistics(values, is_whole))))
+        label.append(parts.comment_color(parts.text("  # " + _statistics(values, is_whole))))
         if faults := values.size - np.count_nonzero(np.isfinite(values)):
             label.append(parts.error_color(parts.text(f" {faults:,} not finite")))
         if x.size == 1:
@@ -163,7 +176,7 @@ def _read(x: jax.Array) -> tuple[np.ndarray, bool]:
 
 def _statistics(values: np.ndarray, is_whole: bool) -> str:
     if values.size == 1:
-        return f"= {values.flat[0]}"
+        return str(values.flat[0])
     finite = values[np.isfinite(values)].astype(np.float64)
     if not finite.size:
         return ""
@@ -172,14 +185,11 @@ def _statistics(values: np.ndarray, is_whole: bool) -> str:
 
 
 def _color(cls: type) -> str:
-    return treescope.formatting_util.color_from_string(cls.__name__, alpha=0.45)
+    return treescope.formatting_util.color_from_string(cls.__name__, lightness=0.87, chroma=0.07)
 
 
-def _named(name: str, part: Any, path: str | None = None) -> Any:
-    """A row, with a button that copies the dotted path, which filters and `nn.replace` take."""
-    return parts.siblings_with_annotations(
-        f"{name}=", part, extra_annotations=[parts.build_copy_button(path)]
-    )
+def _named(name: str, part: Any) -> Any:
+    return parts.siblings(f"{name}=", part)
 
 
 def _fold(
@@ -190,12 +200,16 @@ def _fold(
     is_open: bool = False,
     color: str | None = None,
     brief: str = "...",
+    path: str = "",
 ) -> Any:
     """Folded, a node is one short line, however much it holds."""
     label = parts.text(opening)
     if color:
         label = parts.build_one_line_tree_node(label, background_color=color).renderable
-    comment = parts.comment_color(parts.text(f"  # {note}" if note else ""))
+    # The button copies the dotted path, which filters and `nn.replace` take.
+    comment = parts.siblings(
+        parts.build_copy_button(path), parts.comment_color(parts.text(note and f"  # {note}"))
+    )
     folded = parts.siblings(brief + closing, comment)
     if not rows:
         return parts.siblings(label, folded)

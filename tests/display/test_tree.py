@@ -39,12 +39,12 @@ def test_the_view_shows_kinds_sharing_modes_and_values():
     for expected in [
         "4 trainable, 360,000 frozen",
         "again=<shared with first>",
-        "fixed=Frozen bfloat16[600,600] one corner: 1 ± 0",
-        "count=Buffer int32[1] = 7",
+        "fixed=Frozen bfloat16[600,600]  # one corner: 1 ± 0",
+        "count=Buffer int32[1]  # 7",
         "Dropout(rate=0.25, training=False)",
     ]:
         assert expected in view
-    assert "Param float32[4] 3 ± 1.6, from 1 to 5 1 not finite" in text(Net().first)
+    assert "Param float32[4]  # 3 ± 1.6, from 1 to 5 1 not finite" in text(Net().first)
 
 
 @pytest.mark.parametrize("axis_type", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
@@ -72,7 +72,7 @@ def test_an_optimizer_shows_its_parts_and_no_packing():
         nn.Sequential(Leaf(np.ones(3, np.float32)), Leaf(np.ones(2, np.float32))), optax.adam(0.1)
     )
     view = text(opt)
-    assert "count=int32[] = 0" in view and "Leaf(weight=float32[3])" in view and "# 5 arrays" in view
+    assert "count=int32[]  # 0" in view and "Leaf(weight=float32[3])" in view and "# 5 arrays" in view
     jax.tree.map(lambda x: x.delete(), opt)
     assert "shapes only" in text(opt) and opt._repr_html_()
 
