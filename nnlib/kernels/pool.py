@@ -92,7 +92,7 @@ def _uneven_windows(x: jax.Array, axis: int, count: int) -> tuple[jax.Array, np.
 
 
 def _sum_pool(x: jax.Array, window: Window) -> jax.Array:
-    if suits_cpu_forms(x) and window.size == window.stride:
+    if suits_cpu_forms(x) and window.size == window.stride and math.prod(window.size) > _FEW_TAPS:
         return _tiles(x, window).sum(_tile_axes(window))
     if suits_cpu_forms(x) and max(window.size) <= _FEW_TAPS:
         return reduce(lambda x, part: reduce(lax.add, taps(x, part)), _parts(x, window), x)

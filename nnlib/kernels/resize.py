@@ -1,12 +1,13 @@
 """Resampling of spatial axes, with PyTorch's coordinates."""
 
-from functools import partial
+from functools import partial, reduce
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
-from nnlib.kernels.arrays import compute_type, widened
+from nnlib.kernels.arrays import compute_type, suits_cpu_forms, widened
 from nnlib.kernels.sharding import over_spatial_axes
 
 
@@ -31,10 +32,33 @@ def _nearest(x: jax.Array, axis: int, size: int) -> jax.Array:
 
 
 def _blend(x: jax.Array, axis: int, size: int, mode: str, align_corners: bool) -> jax.Array:
+    if suits_cpu_forms(x) and not align_corners and size % x.shape[axis] == 0 and size <= 8 * x.shape[axis]:
+        return _blend_phases(x, axis, size // x.shape[axis], mode)
     sources, weights = _taps(x.shape[axis], size, mode, align_corners)
+    sources = sources.clip(0, x.shape[axis] - 1)
     weights = weights.astype(x.dtype).reshape(-1, *[1] * axis, size, *[1] * (x.ndim - axis - 1))
     terms = [jnp.take(x, source, axis, mode="clip") * w for source, w in zip(sources, weights, strict=True)]
-    return sum(terms[1:], terms[0])
+    return reduce(lax.add, terms)
+
+
+def _blend_phases(x: jax.Array, axis: int, factor: int, mode: str) -> jax.Array:
+    """At a whole factor every input has the same weights, so slices replace gathers and their slow transposes."""
+    length = x.shape[axis]
+    sources, weights = _taps(1, factor, mode, False)
+    reach = len(sources) // 2
+    first, last = lax.slice_in_dim(x, 0, 1, 1, axis), lax.slice_in_dim(x, length - 1, length, 1, axis)
+    extended = jnp.concatenate([first] * reach + [x] + [last] * reach, axis)
+    shifted = {
+        shift: lax.slice_in_dim(extended, reach + shift, reach + shift + length, 1, axis)
+        for shift in np.unique(sources)
+    }
+    phases = [
+        reduce(
+            lax.add, [shifted[shift] * float(weight) for shift, weight in zip(shifts, shares, strict=True)]
+        )
+        for shifts, shares in zip(sources.T, weights.T, strict=True)
+    ]
+    return jnp.stack(phases, axis + 1).reshape(*x.shape[:axis], length * factor, *x.shape[axis + 1 :])
 
 
 def _taps(length: int, size: int, mode: str, align_corners: bool) -> tuple[np.ndarray, np.ndarray]:
@@ -49,4 +73,4 @@ def _taps(length: int, size: int, mode: str, align_corners: bool) -> tuple[np.nd
     else:
         a = -0.75  # Keys's cubic, with PyTorch's and OpenCV's coefficient.
         weights = np.where(d <= 1, ((a + 2) * d - (a + 3)) * d * d + 1, a * (((d - 5) * d + 8) * d - 4))
-    return sources.clip(0, length - 1), weights
+    return sources, weights

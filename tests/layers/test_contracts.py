@@ -12,6 +12,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import nnlib as nn
+from nnlib.core.graph import arrays, walk
 from nnlib.kernels.dispatch import plain_forms
 from tests.layers.table import NOT_LAYERS, TABLE
 
@@ -149,20 +150,26 @@ def mesh_of(axis_type):
     return Mesh(np.reshape(jax.devices()[:4], (2, 2)), ("data", "model"), axis_types=(axis_type,) * 2)
 
 
-def split_weight(mesh, weight):
-    """Fully sharded on the first axis and tensor parallel on the last, where they divide."""
-    spec = [None] * weight.ndim
-    for axis, name in [(-1, "model"), (0, "data")]:
-        if weight.ndim and weight.shape[axis] % 2 == 0:
-            spec[axis] = name
-    return jax.device_put(weight, NamedSharding(mesh, P(*spec)))
+def split_weights(mesh, layer):
+    """Fully sharded on the first axis and tensor parallel on the last, where they divide. Depth stays whole."""
+    placed = {}
+    for entry in arrays(walk(layer)):
+        shape = entry.value.shape[entry.stacked :]
+        spec = [None] * len(shape)
+        for axis, name in [(-1, "model"), (0, "data")]:
+            if shape and shape[axis] % 2 == 0:
+                spec[axis] = name
+        placed[entry.path] = jax.device_put(
+            entry.value, NamedSharding(mesh, P(*[None] * entry.stacked, *spec))
+        )
+    return nn.with_state(layer, placed)
 
 
 @every_row
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
 def test_sharded_batch_and_weights_match_one_device(row, axis_type):
     mesh, layer, want = mesh_of(axis_type), row.layer(), expected(row)
-    layer = jax.tree.map(functools.partial(split_weight, mesh), layer)
+    layer = split_weights(mesh, layer)
     with jax.set_mesh(mesh):
         got = jax.jit(functools.partial(outcome, row))(layer, jax.device_put(row.input(), P("data")))
     close(jax.device_get(got), want)
