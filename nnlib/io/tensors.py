@@ -60,7 +60,9 @@ def parse_json(text: str | bytes) -> Any:
     try:
         return json.loads(text)
     except RecursionError:
-        raise ValueError("the JSON is nested too deeply") from None
+        raise ValueError("it is nested too deeply") from None
+    except json.JSONDecodeError as error:
+        raise ValueError(f"it is not plain JSON at line {error.lineno}, column {error.colno}") from None
 
 
 def is_shape(shape: Any) -> bool:
@@ -151,7 +153,7 @@ class TensorFile:
         try:
             value = default if text is None else parse_json(text)
         except ValueError as error:
-            raise self.damaged(f"nnlib.{name} in its header is not JSON ({error})") from None
+            raise self.damaged(f"nnlib.{name} in its header cannot be read ({error})") from None
         if type(value) is not type(default):
             raise self.damaged(f"nnlib.{name} in its header is not a {type(default).__name__}")
         return value
@@ -174,7 +176,7 @@ class TensorFile:
         try:
             entries = parse_json(text.decode())
         except ValueError as error:
-            raise self.damaged(f"its header is not JSON ({error})") from None
+            raise self.damaged(f"its header cannot be read ({error})") from None
         self.metadata = entries.pop("__metadata__", None) or {}
         if type(self.metadata) is not dict or not all(type(v) is str for v in self.metadata.values()):
             raise self.damaged("its metadata is not a table of strings")

@@ -1,5 +1,6 @@
 """How each family of published models maps to ours: its configuration and the names of its weights."""
 
+import math
 import re
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -9,6 +10,8 @@ from nnlib.core import Module
 from nnlib.io.torch_import import Rename
 from nnlib.models.language import GPT2, Llama
 from nnlib.models.resnet import ResNet
+
+_KINDS = {int: "a whole number", float: "a finite number", bool: "true or false", str: "a string", dict: "an object"}
 
 
 class Recipe(NamedTuple):
@@ -25,18 +28,21 @@ class Config:
         self.values = values
 
     def get(self, name: str, kind: Any, default: Any = ...) -> Any:
-        value = self.values.get(name)
-        if value is None and default is ...:
+        value = self.values.get(name, default)
+        if value is ...:
             raise ValueError(f"it has no {name}")
-        if value is None:
+        if value is None and (default is None or kind is dict):  # elsewhere, null is not the default
             return default
-        if type(value) is not kind and (type(value), kind) != (int, float):
-            raise ValueError(f"{name} must be of type {kind.__name__}, but is {value!r:.60}")
+        is_number = type(value) is int or (type(value) is float and math.isfinite(value))
+        if kind in (int, float) and is_number and abs(value) < 2**53 and kind(value) == value:
+            return kind(value)
+        if kind in (int, float) or type(value) is not kind:
+            raise ValueError(f"{name} must be {_KINDS[kind]}, but is {value!r:.60}")
         return value
 
     def require(self, **supported: Any) -> None:
         for name, values in supported.items():
-            if self.values.get(name) is not None and self.values[name] not in values:
+            if name in self.values and self.values[name] not in values:
                 raise ValueError(f"{name}={self.values[name]!r:.100} is not supported, only {values[0]!r}")
 
 

@@ -93,7 +93,7 @@ def test_a_huge_or_deep_header_is_refused(file):
         nn.load(file)
     text = b'{"x":' + b"[" * 500_000
     file.write_bytes(len(text).to_bytes(8, "little") + text)
-    with pytest.raises(ValueError, match="header is not JSON"):
+    with pytest.raises(ValueError, match="nested too deeply"):
         nn.load(file)
 
 

@@ -187,7 +187,7 @@ ARRAY = {"array": "jax", "dtype": "float32", "shape": [1]}
         (config_of({"dict": [[{"module": "a"}, 1]]}, a={}), "a module is used as a key"),
         ({"version": 2}, "version 2.*Upgrade nnlib"),
         ({"model_type": "gpt2"}, "Pass what nn.to_config gave"),
-        ("net.json", "Cannot read the description"),
+        ("net.json", "not plain JSON at line 1, column 1"),
         ("[" * 500_000, "nested too deeply"),
     ],
     ids=lambda x: x[:30] if isinstance(x, str) else "",

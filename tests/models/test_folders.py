@@ -47,7 +47,8 @@ def test_a_loaded_model_has_the_asked_dtype_and_saves_with_nothing_listed(folder
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_config_that_windows_saved_is_read(folder, encoding):
-    (folder / "config.json").write_text(json.dumps(CONFIG, indent=2), encoding, newline="\r\n")
+    text = json.dumps(CONFIG | {"n_positions": 6.0, "n_inner": None}, indent=2)
+    (folder / "config.json").write_text(text, encoding, newline="\r\n")
     assert load_pretrained(folder).positions.max_length == 6
 
 
@@ -64,8 +65,12 @@ def test_a_second_copy_of_a_tied_head_must_equal_the_first(folder):
     ("config", "message"),
     [
         (CONFIG | {"model_type": "bert"}, "the family 'bert' is not one of gpt2, llama"),
-        (CONFIG | {"n_embd": None}, "it has no n_embd"),
-        (CONFIG | {"n_head": "2"}, "n_head must be of type int, but is '2'"),
+        (CONFIG | {"n_embd": None}, "n_embd must be a whole number, but is None"),
+        (CONFIG | {"layer_norm_epsilon": None}, "must be a finite number, but is None"),
+        (CONFIG | {"layer_norm_epsilon": float("inf")}, "must be a finite number, but is inf"),
+        (CONFIG | {"scale_attn_weights": None}, "scale_attn_weights=None is not supported"),
+        (LLAMA, "it has no num_hidden_layers"),
+        (CONFIG | {"n_head": "2"}, "n_head must be a whole number, but is '2'"),
         (CONFIG | {"n_head": 3}, "num_heads=3 does not divide"),
         (CONFIG | {"activation_function": "relu"}, "activation_function='relu' is not supported"),
         (CONFIG | {"scale_attn_by_inverse_layer_idx": True}, "layer_idx=True is not supported"),
