@@ -10,18 +10,19 @@ WIDTH = 100
 MOST_ROWS = 40  # of one container, after like neighbours are folded
 
 
-def _enclose(opening: str, parts: list[str], closing: str) -> str:
-    line = opening + ", ".join(parts) + closing
-    if len(line) <= WIDTH and "\n" not in line and sum("=" in part and "(" in part for part in parts) < 2:
+def _enclose(opening: str, parts: list[tuple[str, bool]], closing: str) -> str:
+    """Each part comes with whether it wants rows of its own, as submodules do. The others run on."""
+    line = opening + ", ".join(text for text, _ in parts) + closing
+    if len(line) <= WIDTH and "\n" not in line and sum(is_block for _, is_block in parts) < 2:
         return line
-    rows: list[str] = []
-    for part in parts:
-        # Settings and arrays run on; a submodule or a container takes rows of its own.
-        if rows and not any(c in rows[-1] + part for c in "\n(:") and len(rows[-1]) + len(part) < WIDTH - 10:
-            rows[-1] += " " + part + ","
+    rows, is_open = [""], False
+    for text, is_block in parts:
+        if is_open and not is_block and len(rows[-1]) + len(text) < WIDTH - 10:
+            rows[-1] += f" {text},"
         else:
-            rows.append(part + ",")
-    return opening + "".join("\n  " + row.replace("\n", "\n  ") for row in rows) + "\n" + closing
+            rows.append(f"{text},")
+        is_open = not is_block
+    return opening + "\n".join(rows).replace("\n", "\n  ") + "\n" + closing
 
 
 def _container(field: Field, texts: list[str]) -> str:
@@ -34,7 +35,7 @@ def _container(field: Field, texts: list[str]) -> str:
         rows += [f"{key}: {text}" for key in run]
     if len(rows) > MOST_ROWS:
         rows[MOST_ROWS - 4 : -3] = [f"...: {len(rows) - MOST_ROWS + 1} more"]
-    return _enclose("[", rows, "]")
+    return _enclose("[", [(row, True) for row in rows], "]")
 
 
 def _show(role: Any, value: Any, path: str, training: bool, seen: dict[int, str]) -> str:
@@ -54,7 +55,8 @@ def _show(role: Any, value: Any, path: str, training: bool, seen: dict[int, str]
             continue
         pairs = zip(field.slots, field.split(current[field.name]), strict=True)
         texts = [_show(slot.role, item, join(path, slot.path), value.training, seen) for slot, item in pairs]
-        parts.append(f"{field.name}={texts[0] if field.treedef is None else _container(field, texts)}")
+        text = texts[0] if field.treedef is None else _container(field, texts)
+        parts.append((f"{field.name}={text}", field.treedef is not None or field.slots[0].role is MODULE))
     return _enclose(name + "(", parts, ")")
 
 

@@ -87,7 +87,7 @@ def _watched(cls: Any, level: int) -> type:
         return out
 
     return type(cls)(
-        cls.__name__, (cls,), {"__call__": __call__, "__watched__": level, "__module__": cls.__module__}
+        cls.__name__, (cls,), {"__call__": __call__, "__watched__": level, "__module__": __name__}
     )
 
 
