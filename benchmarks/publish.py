@@ -9,6 +9,7 @@ from pathlib import Path
 from benchmarks import chart, harness, targets, workloads
 
 DOCS = Path(__file__).parent.parent / "docs"
+_JUDGED = ["steps", "memory", "first_step", "overheads"]
 _REGION = re.compile(r"(<!-- generated: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 
 
@@ -22,7 +23,7 @@ def publish(docs: Path) -> None:
     }
     placed = {match[2] for match in _REGION.finditer(page)}
     regions["others"] = "\n\n".join(text for name, text in regions.items() if name not in placed)
-    regions["targets"] = targets.markdown(table for _, tables in saved.values() for table in tables)
+    regions["targets"] = targets.markdown(table for name in _JUDGED if name in saved for table in saved[name][1])
     regions["workloads"] = _workloads()
     if "steps" in saved and (svg := chart.draw(saved["steps"][1][0])):
         (docs / "speed.svg").write_text(svg, "utf-8")

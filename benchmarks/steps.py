@@ -119,9 +119,10 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--matmul", type=int, default=2048, help="size of the reference matrix product")
     parser.add_argument("--chart", type=Path, default=Path("build/speed.svg"), help="where to draw the chart")
+    parser.add_argument("--name", default="steps", help="the name that --save gives the results")
     options = parser.parse_args(argv)
 
-    tables = harness.report("steps", measure(options), save=options.save)
+    tables = harness.report(options.name, measure(options), save=options.save)
     print(targets.markdown(tables))
     if svg := chart.draw(tables[0]):
         options.chart.parent.mkdir(parents=True, exist_ok=True)
