@@ -14,6 +14,7 @@ from jax.typing import DTypeLike
 from nnlib.kernels.arrays import compute_type
 from nnlib.kernels.dispatch import tuned_for
 from nnlib.kernels.dropout import hashed_bits, key_per_shard
+from nnlib.kernels.recompute import costly
 from nnlib.kernels.sharding import joined, partitioned, spec_of
 
 # No more queries than this have their scores in memory at once, so memory is linear in the length.
@@ -174,6 +175,7 @@ def _banded(
         part = jax.tree.map(partial(_cut, rows=rows, columns=seen), pairs)
         bands.append(_in_blocks(q[..., rows, :], k[..., seen, :], v[..., seen, :], part, rng, rate))
     mixed, total = (jnp.concatenate(parts, -2) for parts in zip(*bands, strict=True))
+    mixed, total = costly((mixed, total))
     return mixed / jnp.where(total == 0, 1, total)
 
 
@@ -182,12 +184,11 @@ def _cut(x: jax.Array, rows: slice, columns: slice) -> jax.Array:
 
 
 def _in_blocks(q: jax.Array, k: jax.Array, v: jax.Array, pairs: _Pairs, rng: Any, rate: float) -> Any:
-    """`_block` for a few queries at a time. The backward pass computes the scores again."""
+    """`_block` for a few queries at a time. With several blocks, the backward pass computes the scores again."""
     time = q.shape[-2]
     count = math.ceil(time / BLOCK_ROWS)
-    block = partial(_block, rate=rate)
     if count == 1:
-        return jax.checkpoint(block)(q, k, v, pairs, rng)
+        return _block(q, k, v, pairs, rng, rate)
     size = math.ceil(time / count)
     leaves, treedef = jax.tree.flatten((q, pairs))
 
@@ -203,7 +204,7 @@ def _in_blocks(q: jax.Array, k: jax.Array, v: jax.Array, pairs: _Pairs, rng: Any
         q, pairs = treedef.unflatten(
             x if part is None else part for x, part in zip(leaves, parts, strict=True)
         )
-        return block(q, k, v, pairs, rng)
+        return _block(q, k, v, pairs, rng, rate)
 
     return jax.tree.map(whole, lax.map(step, [blocks(x) if x.shape[-2] > 1 else None for x in leaves]))
 

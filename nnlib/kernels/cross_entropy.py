@@ -91,10 +91,10 @@ def _total_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
 
     def step(sums: Any, block: Any) -> Any:
         losses, slope = _losses(weight, bias, *block)
-        product = partial(jnp.matmul, preferred_element_type=wide)
+        product = partial(jnp.einsum, preferred_element_type=wide)
         narrow = slope.astype(weight.dtype)
-        sums = sums[0] + product(block[0].T, narrow), sums[1] + slope.sum(0)
-        return sums, (losses.sum(), product(narrow, weight.T))
+        sums = sums[0] + product("tf,tc->fc", block[0], narrow), sums[1] + slope.sum(0)
+        return sums, (losses.sum(), product("tc,fc->tf", narrow, weight))
 
     zeros = jnp.zeros_like(weight, wide), jnp.zeros_like(bias, wide)
     sums, (losses, for_x) = lax.scan(jax.checkpoint(step, prevent_cse=False), zeros, blocks)

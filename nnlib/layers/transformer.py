@@ -9,12 +9,15 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from nnlib.core import KeyLike, Keys, Module, label
+from nnlib.kernels.dispatch import tuned_for
+from nnlib.kernels.recompute import keeping_products
 from nnlib.layers.activation import GELU
 from nnlib.layers.attention import MultiHeadAttention
 from nnlib.layers.common import Initializer, check_choice, check_dtype, check_input, check_size
 from nnlib.layers.dropout import Dropout
 from nnlib.layers.linear import Linear
 from nnlib.layers.norm import LayerNorm
+from nnlib.transforms.effects import Effects
 
 __all__ = ["FeedForward", "TransformerBlock"]
 
@@ -154,14 +157,25 @@ class TransformerBlock(Module):
                 f"{label(self)} has cross-attention, but got no context. Call block(x, context)."
             )
 
-        def residual(x: jax.Array, norm: Any, branch: Any, *args: Any, **kwargs: Any) -> jax.Array:
-            if self.pre_norm:
-                return x + self.dropout(branch(norm(x), *args, **kwargs))
-            return norm(x + self.dropout(branch(x, *args, **kwargs)))
-
-        x = residual(
-            x, self.attn_norm, self.attn, mask=mask, bias=bias, key_mask=key_mask, positions=positions
-        )
+        options = {"mask": mask, "bias": bias, "key_mask": key_mask, "positions": positions}
+        x = _residual(self, x, self.attn_norm, partial(self.attn, **options))
         if self.cross_attn is not None:
-            x = residual(x, self.cross_norm, self.cross_attn, context, key_mask=context_mask)
-        return residual(x, self.mlp_norm, self.mlp)
+            x = _residual(
+                self, x, self.cross_norm, lambda x: self.cross_attn(x, context, key_mask=context_mask)
+            )
+        return _residual(self, x, self.mlp_norm, self.mlp)
+
+
+def _residual(block: TransformerBlock, x: jax.Array, norm: Any, branch: Function) -> jax.Array:
+    def run(_: Any = None) -> jax.Array:
+        if block.pre_norm:
+            return x + block.dropout(branch(norm(x)))
+        return norm(x + block.dropout(branch(x)))
+
+    if not (block.training and tuned_for("cpu") and isinstance(x, jax.core.Tracer)):
+        return run()
+    # Fresh memory costs a CPU more than the norms, the activation and the scores do, so those are not kept.
+    effects = Effects("nn.TransformerBlock")
+    result = keeping_products(lambda: effects.run(run))
+    effects.commit(result.closed, result.captured)
+    return result.out
