@@ -13,7 +13,8 @@ from jax.typing import DTypeLike
 
 from nnlib.kernels.arrays import compute_type
 from nnlib.kernels.dispatch import tuned_for
-from nnlib.kernels.dropout import hashed_bits, key_per_shard
+from nnlib.kernels.dropout import key_per_shard
+from nnlib.kernels.random import hashed_bits
 from nnlib.kernels.recompute import costly
 from nnlib.kernels.sharding import joined, partitioned, spec_of
 

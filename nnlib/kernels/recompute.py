@@ -7,6 +7,8 @@ import jax
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 
+from nnlib.kernels.dispatch import tuned_for
+
 T = TypeVar("T")
 
 _COSTLY = "nnlib.costly"
@@ -14,6 +16,16 @@ _KEEP = jax.checkpoint_policies.save_from_both_policies(
     jax.checkpoint_policies.dots_with_no_batch_dims_saveable,
     jax.checkpoint_policies.save_only_these_names(_COSTLY),
 )
+
+
+def recomputing_pays(x: jax.Array) -> bool:
+    """Whether `x` is being compiled for a CPU, where fresh memory costs more than elementwise work.
+
+    Under an eager `jax.grad` or `jax.vmap` it is not, and `keeping_products` would compile on every call.
+    """
+    return (
+        tuned_for("cpu") and isinstance(x, jax.core.Tracer) and isinstance(lax.iota(int, 1), jax.core.Tracer)
+    )
 
 
 def costly(values: T) -> T:

@@ -17,9 +17,9 @@ from nnlib.layers.common import (
     check_dtype,
     check_input,
     check_size,
+    is_readable,
     weight_and_bias,
 )
-from nnlib.layers.linear import _readable
 from nnlib.layers.tokens import check_kind
 
 __all__ = ["GRU", "LSTM", "RNN", "GRUCell", "LSTMCell", "LSTMState", "RNNCell"]
@@ -251,7 +251,7 @@ def _check_lengths(layer: Module, lengths: Any, shape: tuple[int, ...]) -> Any:
         raise ValueError(
             f"{label(layer)}: lengths must have the batch shape {shape[:-2]}, got {lengths.shape}."
         )
-    if _readable(lengths) and lengths.size and not jax.export.is_symbolic_dim(shape[-2]):
+    if is_readable(lengths) and lengths.size and not jax.export.is_symbolic_dim(shape[-2]):
         least, most = np.min(np.asarray(lengths)), np.max(np.asarray(lengths))
         if least < 0 or most > shape[-2]:
             raise ValueError(

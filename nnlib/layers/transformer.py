@@ -9,8 +9,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from nnlib.core import KeyLike, Keys, Module, label
-from nnlib.kernels.dispatch import tuned_for
-from nnlib.kernels.recompute import keeping_products
+from nnlib.kernels.recompute import keeping_products, recomputing_pays
 from nnlib.layers.activation import GELU
 from nnlib.layers.attention import MultiHeadAttention
 from nnlib.layers.common import Initializer, check_choice, check_dtype, check_input, check_size
@@ -172,9 +171,8 @@ def _residual(block: TransformerBlock, x: jax.Array, norm: Any, branch: Function
             return x + block.dropout(branch(norm(x)))
         return norm(x + block.dropout(branch(x)))
 
-    if not (block.training and tuned_for("cpu") and isinstance(x, jax.core.Tracer)):
+    if not (block.training and recomputing_pays(x)):
         return run()
-    # Fresh memory costs a CPU more than the norms, the activation and the scores do, so those are not kept.
     effects = Effects("nn.TransformerBlock")
     result = keeping_products(lambda: effects.run(run))
     effects.commit(result.closed, result.captured)
