@@ -13,6 +13,7 @@ import importlib
 import json
 import os
 import platform
+import re
 import shlex
 import statistics
 import sys
@@ -79,6 +80,17 @@ def time_sides(sides: Mapping[str, Callable[[], Any]], *, seconds: float = 0.3, 
                 time_calls(sides[name], max(1, counts[name] // 5))
             samples[name].append(time_calls(sides[name], counts[name]))
     return samples
+
+
+def resident_growth(call: Callable[[], Any]) -> tuple[float, int]:
+    """One call's seconds, and the bytes by which it raises the peak of resident memory. Linux only."""
+
+    def status(field: str) -> int:
+        return 1024 * int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+
+    Path("/proc/self/clear_refs").write_text("5")  # Resets the high-water mark.
+    before = status("VmRSS")
+    return time_calls(call), max(status("VmHWM") - before, 4096)  # At least a page, so that ratios exist.
 
 
 def spread(samples: Sequence[float]) -> float:

@@ -7,9 +7,7 @@ python -m benchmarks.memory lstm --size large --sides nnlib flax
 import argparse
 import ctypes
 import platform
-import re
 import time
-from pathlib import Path
 
 from benchmarks import harness, sides, steps, targets
 from benchmarks.harness import Table
@@ -27,18 +25,11 @@ def planned(trainer: Trainer) -> int:
     return kept + plan.temp_size_in_bytes
 
 
-def resident_growth(trainer: Trainer) -> int:
+def resident(trainer: Trainer) -> int:
     """How far one step takes the process's resident memory above where it rests between steps."""
-
-    def status(field: str) -> int:
-        return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
-
     float(trainer.step())
     time.sleep(0.02)  # XLA may free a step's scratch space after its results are ready.
-    Path("/proc/self/clear_refs").write_text("5")  # Resets the high-water mark.
-    resting = status("VmRSS")
-    float(trainer.step())
-    return max(status("VmHWM") - resting, 4096)  # At least a page, so that ratios exist.
+    return harness.resident_growth(trainer.step)[1]
 
 
 def measure(options: argparse.Namespace) -> list[Table]:
@@ -60,7 +51,7 @@ def measure(options: argparse.Namespace) -> list[Table]:
         trainers = sides.prepare(workload, loops)
         plans.rows[case] = {side: [planned(trainer)] for side, trainer in trainers.items() if trainer.lower}
         if _GLIBC:
-            growth.rows[case] = {side: [resident_growth(t) for _ in range(3)] for side, t in trainers.items()}
+            growth.rows[case] = {side: [resident(t) for _ in range(3)] for side, t in trainers.items()}
     return [table for table in [plans, growth] if table.rows]
 
 

@@ -23,7 +23,9 @@ def publish(docs: Path) -> None:
     }
     placed = {match[2] for match in _REGION.finditer(page)}
     regions["others"] = "\n\n".join(text for name, text in regions.items() if name not in placed)
-    regions["targets"] = targets.markdown(table for name in _JUDGED if name in saved for table in saved[name][1])
+    regions["targets"] = targets.markdown(
+        table for name in _JUDGED if name in saved for table in saved[name][1]
+    )
     regions["workloads"] = _workloads()
     if "steps" in saved and (svg := chart.draw(saved["steps"][1][0])):
         (docs / "speed.svg").write_text(svg, "utf-8")

@@ -6,6 +6,7 @@ import importlib.util
 import jax
 import numpy as np
 import optax
+from tqdm import trange
 
 import nnlib as nn
 
@@ -63,8 +64,6 @@ def load() -> tuple[Examples, Examples]:
 
 def train(x: np.ndarray, y: np.ndarray, *, epochs: int, seed: int) -> Net:
     """A network fitted to the examples, with a progress bar on stderr."""
-    from tqdm import trange
-
     batches = len(x) // BATCH
     schedule = optax.cosine_decay_schedule(1e-2, epochs * batches)
     opt = nn.Optimizer(Net(key=seed), optax.adamw(schedule), rng=seed)
@@ -86,8 +85,8 @@ def main(argv: list[str] | None = None) -> None:
     options = parser.parse_args(argv)
     if options.epochs < 1 or not 0 <= options.seed < 2**31:
         parser.error("--epochs must be at least 1, and --seed from 0 to 2**31 - 1")
-    if not all(map(importlib.util.find_spec, ["sklearn", "tqdm"])):
-        raise SystemExit("The demo needs scikit-learn and tqdm: pip install scikit-learn tqdm")
+    if importlib.util.find_spec("sklearn") is None:
+        raise SystemExit("The demo needs scikit-learn for its data: pip install scikit-learn")
 
     training, (x, y) = load()
     print(CREDIT)

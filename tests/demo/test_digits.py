@@ -20,10 +20,9 @@ def test_no_held_out_image_is_trained_on():
     assert (len(training), len(held_out)) == (1438, 359) and not training & held_out
 
 
-@pytest.mark.parametrize("package", ["sklearn", "tqdm"])
-def test_a_missing_extra_gives_a_short_message(package, monkeypatch):
-    monkeypatch.setitem(sys.modules, package, None)
-    with pytest.raises(SystemExit, match="needs scikit-learn and tqdm"):
+def test_a_missing_extra_gives_a_short_message(monkeypatch):
+    monkeypatch.setitem(sys.modules, "sklearn", None)
+    with pytest.raises(SystemExit, match="pip install scikit-learn"):
         digits.main([])
 
 
