@@ -129,7 +129,11 @@ class Describer:
             if (name := name_of(x)) is None:
                 kind = "a function with no top-level name" if callable(x) else f"a {type(x).__name__}"
                 raise TypeError(f"it is {kind} ({show_static(x)})")
-            self._names[id(x)], self.named[name] = name, x
+            if self.named.setdefault(name, x) is not x:
+                raise TypeError(
+                    f"it uses a second definition of {name}, which a name cannot tell from the first"
+                )
+            self._names[id(x)] = name
         return self._names[id(x)]
 
     def _array(self, kind: str, x: Any) -> Any:

@@ -164,7 +164,8 @@ def load_partial(path: PathLike, like: T, *, at: str = "", cast: bool = False) -
     """Load what fits, as `nn.load` would, and keep the values of `like` elsewhere.
 
     Returns the tree and what was skipped: the lists `.missing` (not in the file) and `.extra` (not in
-    `like`), and the dict `.mismatched`, from path to how the two differ.
+    `like`), and the dict `.mismatched`, from path to how the two differ. What is skipped of an abstract
+    `like` stays abstract.
 
     >>> import tempfile
     >>> with tempfile.TemporaryDirectory() as folder:

@@ -1,9 +1,12 @@
 """Matching what a file holds to what a tree needs, by path and before any tensor is read."""
 
+import itertools
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
+from nnlib.core.layout import join
 from nnlib.io.dtypes import can_cast
+from nnlib.io.limits import MAX_DEPTH
 
 
 class Skipped(NamedTuple):
@@ -85,10 +88,10 @@ def seen_path(path: str, at: str, model_only: Collection[str]) -> str | None:
 
     The reader wants only the model of each Optimizer in `model_only`, in that Optimizer's place.
     """
-    for root in model_only:
-        if (inside := within(path, root)) is not None:
-            if (inside := within(inside, "model")) is None:
+    for root in itertools.accumulate(path.split(".", MAX_DEPTH), join, initial=""):
+        if root in model_only:
+            if (inside := within(path, join(root, "model"))) is None:
                 return None
-            path = ".".join(filter(None, (root, inside)))
+            path = join(root, inside)
             break
     return within(path, at)

@@ -209,7 +209,9 @@ def from_config(config: Mapping[str, Any] | str | bytes, classes: Classes = ()) 
             case {"version": int(), "tree": tree, "modules": dict() as modules}:
                 check_module_count(len(modules))
             case _:
-                raise ValueError("it needs an int `version`, a `tree` and `modules`. Pass what nn.to_config gave")
+                raise ValueError(
+                    "it needs an int `version`, a `tree` and `modules`. Pass what nn.to_config gave"
+                )
         rebuilder = Rebuilder(modules, registry)
         try:
             model = rebuilder.value(tree, "")

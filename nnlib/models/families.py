@@ -11,7 +11,13 @@ from nnlib.io.torch_import import Rename
 from nnlib.models.language import GPT2, Llama
 from nnlib.models.resnet import ResNet
 
-_KINDS = {int: "a whole number", float: "a finite number", bool: "true or false", str: "a string", dict: "an object"}
+_KINDS = {
+    int: "a whole number",
+    float: "a finite number",
+    bool: "true or false",
+    str: "a string",
+    dict: "an object",
+}
 
 
 class Recipe(NamedTuple):

@@ -12,6 +12,7 @@ from jax.typing import ArrayLike
 
 from nnlib.core import KeyLike, as_key, eval_mode, merge, modules, pure, split
 from nnlib.core.kinds import Buffer
+from nnlib.kernels.sharding import spec_of
 from nnlib.layers import LearnedPositions, with_cache
 from nnlib.models.language import LanguageModel
 
@@ -71,6 +72,9 @@ def _continue(
     graphdef, buffers, weights = split(model, Buffer, ...)  # only the buffers need to go round the loop
 
     def pick(logits: jax.Array, step: Any) -> jax.Array:
+        *rows, vocabulary = spec_of(logits)
+        if vocabulary is not None:  # on an Explicit mesh, top_k refuses a split axis
+            logits = jax.reshard(logits, jax.P(*rows, None))
         token = _choose(
             logits, None if key is None else jax.random.fold_in(key, step), temperature, top_k, top_p
         )

@@ -152,6 +152,19 @@ def test_classes_may_move_and_be_renamed_but_are_never_confused():
             rebuilt(model, classes)
 
 
+def test_two_definitions_under_one_name_are_not_taken_for_one():
+    with pytest.raises(ValueError, match=r"Cannot describe '1': it uses a second definition of one.Block"):
+        nn.to_config([a_class("Block", "one")(), a_class("Block", "one")()])
+
+
+def test_a_dataclass_that_gained_a_field_needs_a_default():
+    gained = dataclasses.make_dataclass("Settings", ["width", "sizes", "depth"])
+    with pytest.raises(ValueError, match=r"no \['depth'\] for Settings. Give those fields defaults"):
+        rebuilt(Settings(1, []), [gained])
+    gained = dataclasses.make_dataclass("Settings", ["width", "sizes", ("depth", int, 2)])
+    assert rebuilt(Settings(1, []), [gained]) == gained(1, [], 2)
+
+
 def test_a_users_class_and_a_built_in_of_one_name_stay_apart():
     mine = a_class("Dropout", "mine")
     assert [type(m) for m in rebuilt([mine(), nn.Dropout(0.1)], [mine])] == [mine, nn.Dropout]

@@ -1,22 +1,14 @@
 """The saved-layout contract, over the table of layers."""
 
 import jax
-import numpy as np
 import pytest
 import safetensors.numpy
 
 import nnlib as nn
 from nnlib.io.names import Registry, name_of
+from tests.io.golden_cases import filled
 from tests.io.helpers import assert_identical
 from tests.layers.table import TABLE
-
-
-def filled(build):
-    """What `build` makes, with random values in every array, and with nothing compiled."""
-    rng = np.random.default_rng(0)
-    return jax.tree.map(
-        lambda x: jax.device_put(rng.uniform(0.1, 2, x.shape).astype(x.dtype)), jax.eval_shape(build)
-    )
 
 
 @pytest.mark.parametrize("row", TABLE, ids=lambda row: row.name)

@@ -57,7 +57,7 @@ def test_a_second_copy_of_a_tied_head_must_equal_the_first(folder):
     save_file(weights | {"lm_head.weight": weights["wte.weight"].copy()}, folder / "model.safetensors")
     assert load_pretrained(folder).head is None
     save_file(weights | {"lm_head.weight": -weights["wte.weight"]}, folder / "model.safetensors")
-    with pytest.raises(ValueError, match="their weights differ. Set tie_word_embeddings to false"):
+    with pytest.raises(ValueError, match=r"their weights differ. Set tie_word_embeddings to false"):
         load_pretrained(folder)
 
 

@@ -62,6 +62,17 @@ def test_left_padding_changes_nothing_also_under_jit():
     assert_greedy(model, out[1, 2:], 2)
 
 
+def test_a_model_that_is_split_between_devices_gives_the_same_tokens(gpt2):
+    specs = {
+        ("*.up.weight", "head.weight"): jax.P(None, "model"),
+        "*.down.weight": jax.P("model"),
+        ...: jax.P(),
+    }
+    with jax.set_mesh(jax.make_mesh((2,), ("model",))):
+        out = generate(nn.shard(gpt2, specs), PROMPTS, 10, top_k=1, top_p=0.9, rng=0)
+    np.testing.assert_array_equal(out, generate(gpt2, PROMPTS, 10))
+
+
 def test_a_model_of_ones_own_may_use_every_position():
     def build():
         blocks = nn.Stack([nn.TransformerBlock(8, 2, 8, key=i, causal=True) for i in range(2)])
