@@ -8,7 +8,6 @@ import ctypes
 import functools
 import gc
 import platform
-import re
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -67,15 +66,9 @@ def first_call(call: Callable[[], Any]) -> tuple[float, int]:
     """A call's seconds, and how far it takes the process's resident memory above where it was."""
     if not _GLIBC:
         return harness.time_calls(call), 0
-
-    def status(field: str) -> int:
-        return 1024 * int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
-
     gc.collect()
     ctypes.CDLL(None).malloc_trim(0)  # or the call would reuse freed memory unseen
-    Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
-    before = status("VmRSS")
-    return harness.time_calls(call), max(status("VmHWM") - before, 4096)
+    return harness.resident_growth(call)
 
 
 def measure(cases: list[str]) -> list[Table]:

@@ -14,7 +14,7 @@ from nnlib.io.dtypes import aligned_bytes, can_cast, named_dtype
 from nnlib.io.matching import Skipped, show_type
 from nnlib.io.placing import check_width, place
 from nnlib.io.torch_layouts import INDEX, Source, sources_in
-from nnlib.layers import BatchNorm
+from nnlib.layers.norm import BatchNorm
 
 T = TypeVar("T")
 Rename = Mapping[str, str | None] | Callable[[str], str | None]

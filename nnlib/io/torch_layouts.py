@@ -6,7 +6,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nnlib import layers
+from nnlib.layers.adapters import SpectralNorm, WeightNorm
+from nnlib.layers.attention import MultiHeadAttention
+from nnlib.layers.conv import Conv, ConvTranspose
+from nnlib.layers.linear import Linear
+from nnlib.layers.recurrent import GRU, LSTM, RNN, GRUCell, LSTMCell, RNNCell
+from nnlib.layers.sequential import MLP, Sequential
+from nnlib.layers.stack import Stack
+from nnlib.layers.transformer import TransformerBlock
 
 INDEX = "\0"  # stands in a key for a layer's number in a Stack
 
@@ -119,16 +126,16 @@ def _spectral_norm(layer: Any, source: Source) -> Iterator[Source]:
         yield from _wrapped(layer, source, ("original", "orig"))
 
 
-_CELLS = layers.LSTMCell, layers.GRUCell, layers.RNNCell
+_CELLS = LSTMCell, GRUCell, RNNCell
 _RULES: list[tuple[Any, Callable[[Any, Source], Iterator[Source]]]] = [
-    ((layers.Linear, layers.Conv, layers.ConvTranspose, *_CELLS), _weighted),
-    (layers.MultiHeadAttention, _attention),
-    (layers.TransformerBlock, _block),
-    ((layers.LSTM, layers.GRU, layers.RNN), _recurrent),
-    ((layers.Sequential, layers.MLP), _sequence),
-    (layers.Stack, _stack),
-    (layers.WeightNorm, _weight_norm),
-    (layers.SpectralNorm, _spectral_norm),
+    ((Linear, Conv, ConvTranspose, *_CELLS), _weighted),
+    (MultiHeadAttention, _attention),
+    (TransformerBlock, _block),
+    ((LSTM, GRU, RNN), _recurrent),
+    ((Sequential, MLP), _sequence),
+    (Stack, _stack),
+    (WeightNorm, _weight_norm),
+    (SpectralNorm, _spectral_norm),
 ]
 
 

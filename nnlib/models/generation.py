@@ -13,7 +13,8 @@ from jax.typing import ArrayLike
 from nnlib.core import KeyLike, as_key, eval_mode, merge, modules, pure, split
 from nnlib.core.kinds import Buffer
 from nnlib.kernels.sharding import spec_of
-from nnlib.layers import LearnedPositions, with_cache
+from nnlib.layers.decoding import with_cache
+from nnlib.layers.positions import LearnedPositions
 from nnlib.models.language import LanguageModel
 
 _FAILED = -1  # the token that logits of NaN give

@@ -8,17 +8,13 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from nnlib.core import KeyLike, Keys, Module
-from nnlib.layers import (
-    GELU,
-    Dropout,
-    Embedding,
-    LayerNorm,
-    LearnedPositions,
-    Linear,
-    RMSNorm,
-    TransformerBlock,
-)
+from nnlib.layers.activation import GELU
 from nnlib.layers.common import check_size, normal
+from nnlib.layers.dropout import Dropout
+from nnlib.layers.linear import Embedding, Linear
+from nnlib.layers.norm import LayerNorm, RMSNorm
+from nnlib.layers.positions import LearnedPositions
+from nnlib.layers.transformer import TransformerBlock
 
 
 class LanguageModel(Module):

@@ -8,8 +8,12 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from nnlib.core import KeyLike, Keys, Module
-from nnlib.layers import BatchNorm, Conv, Linear, MaxPool, Sequential
 from nnlib.layers.common import check_size
+from nnlib.layers.conv import Conv
+from nnlib.layers.linear import Linear
+from nnlib.layers.norm import BatchNorm
+from nnlib.layers.pool import MaxPool
+from nnlib.layers.sequential import Sequential
 
 _HE = jax.nn.initializers.variance_scaling(2.0, "fan_out", "normal")
 
