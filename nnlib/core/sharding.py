@@ -1,6 +1,7 @@
 """Placing a model's arrays on a mesh of devices."""
 
 import math
+import weakref
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
@@ -14,6 +15,9 @@ from nnlib.core.graph import Entry, walk
 
 T = TypeVar("T")
 
+# A tracer does not show its placement on Auto axes, so what `shard` gave it waits here, under its id.
+_placed: dict[int, NamedSharding] = {}
+
 
 def axes_of(entry: Any) -> tuple[str, ...]:
     """The mesh axes that one entry of a PartitionSpec names."""
@@ -24,8 +28,8 @@ def axes_of(entry: Any) -> tuple[str, ...]:
 
 def sharding_of(x: Any) -> NamedSharding | None:
     """How `x` lies on an abstract mesh, or None if on none. What a tracer does not show is UNCONSTRAINED."""
-    if not isinstance(x, jax.core.Tracer):
-        sharding = getattr(x, "sharding", None)
+    if not isinstance(x, jax.core.Tracer) or id(x) in _placed:
+        sharding = _placed.get(id(x)) or getattr(x, "sharding", None)
         if not isinstance(sharding, NamedSharding) or sharding.mesh.empty:
             return None
         return _spelled(sharding.mesh.abstract_mesh, sharding.spec, x.ndim, None)
@@ -88,14 +92,21 @@ def _spec_for(entry: Entry, rule: Any, mesh: Any) -> PartitionSpec:
     return PartitionSpec(*[None] * entry.stacked, *spec)
 
 
+def _place_traced(x: Any, sharding: NamedSharding) -> jax.Array:
+    x = constrain(x, sharding)
+    _placed[id(x)] = sharding
+    weakref.finalize(x, _placed.pop, id(x), None)
+    return x
+
+
 def _place(x: Any, spec: PartitionSpec) -> Any:
     abstract = jax.sharding.get_abstract_mesh()
     if isinstance(x, jax.core.Tracer):
-        return constrain(x, NamedSharding(abstract, spec))
+        return _place_traced(x, NamedSharding(abstract, spec))
     try:
         mesh = jax.sharding.get_mesh()
     except ValueError:  # a concrete array under jit, where JAX shows only the abstract mesh
-        return constrain(x, NamedSharding(abstract, spec))
+        return _place_traced(x, NamedSharding(abstract, spec))
     if isinstance(x, jax.ShapeDtypeStruct):
         return x.update(sharding=NamedSharding(abstract if mesh.empty else mesh, spec))
     return jax.device_put(x, NamedSharding(mesh, spec))

@@ -60,7 +60,7 @@ def _initial_buffers(plan: Plan, init: Program, constants: list[Any], given: Arr
             x = constrain(x, sharding)
         elif sharding is not None and names[0] in owners:
             # The parameter's placement is unknown here, but XLA gives it to what is computed from it.
-            x = jnp.where(True, x, arrays[owners[names[0]]].real.astype(x.dtype))
+            x = jnp.where(True, constrain(x, sharding), arrays[owners[names[0]]].real.astype(x.dtype))
         buffers.append(jnp.copy(x).astype(x.dtype))  # neither an alias nor a weak type
     return tuple(buffers)
 

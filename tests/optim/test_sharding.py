@@ -98,15 +98,19 @@ def square(model, x):
 
 
 @pytest.mark.parametrize("kinds", [(AUTO, AUTO), (EXPLICIT, EXPLICIT), (EXPLICIT, AUTO)])
-@pytest.mark.parametrize("is_born", [False, True])
-def test_moments_and_masters_follow_their_parameters(kinds, is_born):
+@pytest.mark.parametrize("made", ["eagerly", "under jit", "under jit, from a placed model"])
+def test_moments_and_masters_follow_their_parameters(kinds, made):
     host = jax.device_get(stack(param_dtype=jnp.bfloat16))
 
-    def build(model):
-        return nn.Optimizer(nn.shard(model, {"*.weight": P("data", "model")}), optax.adam(0.1), rng=0)
-
+    place = functools.partial(nn.shard, rules={"*.weight": P("data", "model")})
+    build = functools.partial(nn.Optimizer, tx=optax.adam(0.1), rng=0)
     with on_mesh(kinds, data=2, model=4):
-        first = jax.jit(build)(host) if is_born else build(host)
+        first = build(place(host))
+        if made == "under jit":
+            first, eager = jax.jit(lambda model: build(place(model)))(host), first
+            assert jax.tree.structure(first) == jax.tree.structure(eager)
+        elif made != "eagerly":
+            first = jax.jit(build)(place(host))
         last, _ = jax.jit(lambda opt: opt.step(lambda m: (m.layers.weight.astype("float32") ** 2).sum()))(
             first
         )
