@@ -1,20 +1,37 @@
 """A stateless, functional neural-network library for JAX."""
 
-import importlib as _importlib
-import pkgutil as _pkgutil
+import importlib
+from typing import TYPE_CHECKING, Any
 
-__all__: list[str] = []
-for _name in ["core", "transforms", "layers", "optim", "io", "display", "training"]:
-    if _name in {m.name for m in _pkgutil.iter_modules(__path__)}:
-        _package = _importlib.import_module(f"nnlib.{_name}")
-        globals().update({n: getattr(_package, n) for n in _package.__all__})
-        __all__ += _package.__all__
+from nnlib.core import *
+from nnlib.display import *
+from nnlib.optim import *
+from nnlib.transforms import *
 
+if TYPE_CHECKING:
+    from nnlib import models as models
+    from nnlib import onnx as onnx
+    from nnlib.io import *
+    from nnlib.layers import *
+    from nnlib.training import *
+else:
+    # The rest is imported on first use, which keeps `import nnlib` quick.
+    _PACKAGES = ("core", "transforms", "optim", "display", "layers", "io", "training")
 
-def __getattr__(name: str) -> object:
-    if name in ("models", "onnx"):  # imported on use, to keep `import nnlib` quick
-        return _importlib.import_module(f"nnlib.{name}")
-    raise AttributeError(f"module 'nnlib' has no attribute {name!r}")
+    def _package(name: str) -> Any:
+        if name in ("io", "training"):  # loading imports nothing, so a saved GPT2 needs its class defined
+            importlib.import_module("nnlib.models")
+        return importlib.import_module(f"nnlib.{name}")
 
+    def __getattr__(name: str) -> Any:
+        if name == "__all__":
+            return [public for package in map(_package, _PACKAGES) for public in package.__all__]
+        if name in (*_PACKAGES, "models", "onnx"):
+            return _package(name)
+        for package in map(_package, () if name.startswith("_") else _PACKAGES):
+            if name in package.__all__:
+                return globals().setdefault(name, getattr(package, name))
+        raise AttributeError(f"module 'nnlib' has no attribute {name!r}")
 
-_importlib.import_module("nnlib.models")
+    def __dir__() -> list[str]:
+        return [*__getattr__("__all__"), "models", "onnx"]
