@@ -29,8 +29,7 @@ def train(workload: Workload, names: list[str], seconds: float, rounds: int) -> 
     batches = [(workload.x[order], workload.y[order]) for order in orders]
     trainers = sides.prepare(workload, sides.loops(["nnlib", *names]))
     step = functools.partial(trainers["nnlib"].step, *batches[0])
-    harness.time_calls(step, 2)
-    count = max(4, round(seconds / harness.time_calls(step, 3)))
+    count = max(4, round(seconds / min(harness.time_sides({"": step}, seconds=0.05, rounds=3)[""])))
 
     def plain(step: Callable[..., Any]) -> Any:
         for batch in itertools.islice(itertools.cycle(batches), count):

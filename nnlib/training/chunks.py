@@ -42,8 +42,8 @@ class Chunk:
     batch, what lies on a device already, and Python numbers, whose types are weak, stay a list.
     """
 
-    def __init__(self, leaves: list[Any], kind: Kind, capacity: int) -> None:
-        self.kind, self.capacity, self.count = kind, capacity, 0
+    def __init__(self, leaves: list[Any], kind: Kind, capacity: int, is_small: bool) -> None:
+        self.kind, self.capacity, self.is_small, self.count = kind, capacity, is_small, 0
         self.columns: list[Any] = [
             _empty((capacity, *x.shape), x.dtype)
             if capacity > 1 and type(x) is np.ndarray

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -13,13 +13,13 @@ from jax.extend.core import jaxprs_in_params
 from nnlib.core import fingerprint
 from nnlib.core.compare import show_array
 from nnlib.core.layout import dotted
-from nnlib.display.flops import count_flops
 from nnlib.optim import Optimizer
 from nnlib.training.chunks import Chunk, Kind
 
 _MOST_STEPS = 64  # in one dispatch
-_MOST_BYTES = 2**20  # of its batches: past this, gathering them costs more than the dispatches saved
-_MOST_FLOPS = 10**8  # of one step: a longer one hides its dispatch by itself
+_MOST_BYTES = 2**22  # of its batches: past this, gathering them costs more than it saves
+_SMALL = 2**17  # elements of an array that one CPU core is through before a second has woken up
+_ONE_CORE = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
 
 
 class Result(NamedTuple):
@@ -59,12 +59,24 @@ def _types(tree: Any) -> Any:
     return treedef, [(x.shape, x.dtype) for x in leaves]
 
 
-def _has_convolution(jaxpr: Any) -> bool:
-    return any(
-        eqn.primitive.name == "conv_general_dilated"
-        or any(map(_has_convolution, jaxprs_in_params(eqn.params)))
-        for eqn in jaxpr.eqns
-    )
+def _equations(jaxpr: Any) -> Iterator[Any]:
+    for eqn in jaxpr.eqns:
+        yield eqn
+        for inner in jaxprs_in_params(eqn.params):
+            yield from _equations(inner)
+
+
+def _plan(equations: list[Any], leaves: list[Any]) -> tuple[int, bool]:
+    """A chunk's capacity, and whether its step is small. Neither depends on timing, so runs repeat exactly."""
+    is_cpu = jax.default_backend() == "cpu"
+    is_small = is_cpu and all(getattr(v.aval, "size", 0) <= _SMALL for eqn in equations for v in eqn.outvars)
+    if jax.process_count() > 1:  # they could not agree on how full each dispatch is
+        return 1, is_small
+    if is_cpu and any(eqn.primitive.name == "conv_general_dilated" for eqn in equations):
+        return 1, is_small  # inside a loop, XLA runs the gradient of a plain convolution ten times slower
+    # What is on a device already is copied whether or not the chunk is full, so it counts for more.
+    size = sum(getattr(x, "nbytes", 0) * (4 if isinstance(x, jax.Array) else 1) for x in leaves)
+    return min(_MOST_STEPS, max(1, _MOST_BYTES // max(1, size))), is_small
 
 
 class Program:
@@ -72,27 +84,24 @@ class Program:
 
     def __init__(self, objective: _Objective) -> None:
         self._step = jax.jit(objective.step)  # so that its size, its types and its code come from one trace
-        self._run = jax.jit(self._steps, donate_argnums=0, static_argnums=(3, 4))
-        self._capacities: dict[Hashable, int] = {}
+        self._loops = {
+            is_small: jax.jit(self._steps, donate_argnums=0, static_argnums=(3, 4), compiler_options=options)
+            for is_small, options in ((False, None), (True, _ONE_CORE))
+        }
+        self._plans: dict[Hashable, tuple[int, bool]] = {}
 
-    def capacity(self, opt: Optimizer[Any], is_healthy: Any, leaves: list[Any], kind: Kind) -> int:
-        """The most steps that it pays to take in one dispatch. It depends on no timing, so runs repeat."""
+    def chunk(self, opt: Optimizer[Any], is_healthy: Any, leaves: list[Any], kind: Kind) -> Chunk:
+        """Room for as many batches like this one as it pays to train on in one dispatch."""
         key = jax.tree.structure(opt), kind
-        if key not in self._capacities:
-            jaxpr = self._step.trace(opt, is_healthy, kind[0].unflatten(leaves)).jaxpr.jaxpr
-            size = sum(getattr(x, "nbytes", 0) for x in leaves)
-            pays = (
-                jax.process_count() == 1  # processes could not agree on how full each dispatch is
-                and (count_flops(jaxpr).total() <= _MOST_FLOPS)
-                # Inside a loop, XLA's CPU backend runs the gradient of a plain convolution ten times slower.
-                and not (jax.default_backend() == "cpu" and _has_convolution(jaxpr))
-            )
-            self._capacities[key] = min(_MOST_STEPS, max(1, _MOST_BYTES // max(1, size))) if pays else 1
-        return self._capacities[key]
+        if key not in self._plans:
+            traced = self._step.trace(opt, is_healthy, kind[0].unflatten(leaves))
+            self._plans[key] = _plan(list(_equations(traced.jaxpr.jaxpr)), leaves)
+        return Chunk(leaves, kind, *self._plans[key])
 
     def run(self, opt: Optimizer[Any], is_healthy: Any, chunk: Chunk) -> Result:
         """Start the chunk's steps, whose measures come stacked. This donates `opt`."""
-        return self._run(opt, is_healthy, np.int32(chunk.count), chunk.capacity, chunk.kind[0], chunk.columns)
+        loop = self._loops[chunk.is_small]
+        return loop(opt, is_healthy, np.int32(chunk.count), chunk.capacity, chunk.kind[0], chunk.columns)
 
     def _steps(
         self, opt: Optimizer[Any], is_healthy: Any, count: Any, capacity: int, treedef: Any, columns: Any

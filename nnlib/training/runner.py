@@ -15,7 +15,7 @@ from nnlib.training.chunks import Chunk, open_batch
 from nnlib.training.history import History
 from nnlib.training.program import Program
 
-_DISPATCH_SECONDS = 0.1  # long enough to hide its cost, short enough for the progress bar and Ctrl-C
+_DISPATCH_SECONDS = 0.2  # long enough to hide its cost, short enough for the progress bar and Ctrl-C
 _AHEAD = 2  # dispatches that may be running while the host gathers the next
 _BACKUP_SECONDS = 10.0
 _BACKUP_SHARE = 0.005  # of the run's time, at most
@@ -66,9 +66,7 @@ class Runner:
         if self._gathering is not None and self._gathering.kind != kind:
             self._dispatch(_AHEAD)
         if self._gathering is None:
-            self._gathering = Chunk(
-                leaves, kind, self._program.capacity(self._opt, self._is_healthy, leaves, kind)
-            )
+            self._gathering = self._program.chunk(self._opt, self._is_healthy, leaves, kind)
         self._gathering.add(leaves)
         if self._gathering.count >= min(self._quota, self._gathering.capacity):
             self._dispatch(_AHEAD)

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 import nnlib as nn
 from nnlib.training import program, runner
+from nnlib.training.chunks import Chunk
 
 RNG = np.random.default_rng(0)
 BATCHES = [(RNG.normal(size=(4, 2)), RNG.normal(size=(4, 2)).astype(np.float32)) for _ in range(10)]
@@ -71,7 +72,7 @@ def opt():
 @pytest.fixture(params=["many steps a dispatch", "one"])
 def either_path(request, monkeypatch):
     if request.param == "one":
-        monkeypatch.setattr(program.Program, "capacity", lambda *_: 1)
+        monkeypatch.setattr(program.Program, "chunk", lambda _, __, ___, *batch: Chunk(*batch, 1, False))
 
 
 def test_it_equals_the_plain_loop_with_a_short_last_batch(opt, either_path):
