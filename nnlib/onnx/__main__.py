@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+import nnlib.models  # noqa: F401 (a checkpoint may name its classes)
 from nnlib.core import eval_mode
 from nnlib.io import load
 from nnlib.onnx import export

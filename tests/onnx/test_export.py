@@ -414,6 +414,16 @@ def test_the_shell_exports_a_checkpoint(path, capsys):
     np.testing.assert_allclose(y, jax.jit(nn.eval_mode(model))(ids), atol=1e-5)
 
 
+def test_a_fresh_process_exports_a_saved_language_model(path):
+    shapes = jax.eval_shape(
+        lambda: nn.models.GPT2(20, features=8, depth=1, num_heads=2, max_length=16, key=0)
+    )
+    nn.save(checkpoint := path.with_suffix(".safetensors"), jax.tree.map(lambda x: normal(*x.shape), shapes))
+    command = [sys.executable, "-m", "nnlib.onnx", checkpoint, path, "--input", "batch, time:int32"]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert "output: float32[batch, time, 20]" in result.stdout, result.stderr
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
