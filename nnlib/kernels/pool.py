@@ -62,13 +62,12 @@ def adaptive_max_pool(x: jax.Array, sizes: tuple[int, ...]) -> jax.Array:
 
     def pool(x: jax.Array) -> jax.Array:
         if all(size == 1 for size in sizes):
-            batch = x.shape[: -len(sizes) - 1]
-            positions = x.reshape(*batch, math.prod(x.shape[len(batch) : -1]), x.shape[-1])
-            return _first_max(positions, len(batch)).reshape(*batch, *sizes, x.shape[-1])
+            spatial = tuple(range(-len(sizes) - 1, -1))
+            return jnp.expand_dims(_first_max(x, spatial), spatial)
         if window := _even_window(x, sizes):
             return _max_pool(x, window)
         for axis, size in reversed(list(enumerate(sizes, x.ndim - len(sizes) - 1))):
-            x = _first_max(_uneven_windows(x, axis, size)[0], axis + 1)
+            x = _first_max(_uneven_windows(x, axis, size)[0], (axis + 1,))
         return x
 
     return over_spatial_axes(pool, x, len(sizes))
@@ -92,7 +91,7 @@ def _uneven_windows(x: jax.Array, axis: int, count: int) -> tuple[jax.Array, np.
 
 
 def _sum_pool(x: jax.Array, window: Window) -> jax.Array:
-    if suits_cpu_forms(x) and window.size == window.stride and math.prod(window.size) > _FEW_TAPS:
+    if _has_large_tiles(x, window):
         return _tiles(x, window).sum(_tile_axes(window))
     if suits_cpu_forms(x) and max(window.size) <= _FEW_TAPS:
         return reduce(lambda x, part: reduce(lax.add, taps(x, part)), _parts(x, window), x)
@@ -100,6 +99,8 @@ def _sum_pool(x: jax.Array, window: Window) -> jax.Array:
 
 
 def _max_pool(x: jax.Array, window: Window) -> jax.Array:
+    if _has_large_tiles(x, window):
+        return _first_max(_tiles(x, window, _lowest(x)), _tile_axes(window))
     # XLA's own operation has no gradient for a dilated window.
     if (suits_cpu_forms(x) and max(window.size) <= MAX_TAPS) or max(window.dilation) > 1:
         return reduce(_max_of_taps, _parts(x, window), x)
@@ -137,15 +138,17 @@ def _max_of_taps_jvp(window: Window, primals: tuple[jax.Array], tangents: tuple[
         )
     # Where the windows are tiles, the transpose of this is a broadcast and not a sum of padded copies.
     tiles, axes = _tiles(dx, window), _tile_axes(window)
-    places = [lax.broadcasted_iota(index_type, tiles.shape, axis % tiles.ndim) for axis in axes]
-    place = reduce(lax.add, [p * math.prod(window.size[axis + 1 :]) for axis, p in enumerate(places)])
-    return y, jnp.where(jnp.expand_dims(winner, axes) == place, tiles, 0).sum(axes)
+    return y, jnp.where(jnp.expand_dims(winner, axes) == _places(tiles, axes, index_type), tiles, 0).sum(axes)
 
 
-def _tiles(x: jax.Array, window: Window) -> jax.Array:
+def _has_large_tiles(x: jax.Array, window: Window) -> bool:
+    return suits_cpu_forms(x) and window.size == window.stride == window.extent and math.prod(window.size) > _FEW_TAPS
+
+
+def _tiles(x: jax.Array, window: Window, fill: Any = 0) -> jax.Array:
     """Each spatial axis as two, (window, place in it), for windows that neither overlap nor leave gaps."""
     shape = list(zip(window.outputs(window.spatial(x)), window.size, strict=True))
-    covered = padded(x, window)[(..., *(slice(count * size) for count, size in shape), slice(None))]
+    covered = padded(x, window, fill)[(..., *(slice(count * size) for count, size in shape), slice(None))]
     return covered.reshape(*x.shape[: -window.rank - 1], *(n for pair in shape for n in pair), x.shape[-1])
 
 
@@ -154,17 +157,24 @@ def _tile_axes(window: Window) -> tuple[int, ...]:
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(1,))
-def _first_max(x: jax.Array, axis: int) -> jax.Array:
-    return x.max(axis)
+def _first_max(x: jax.Array, axes: tuple[int, ...]) -> jax.Array:
+    return x.max(axes)
 
 
 @_first_max.defjvp
-def _first_max_jvp(axis: int, primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> Any:
+def _first_max_jvp(axes: tuple[int, ...], primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> Any:
     (x,), (dx,) = primals, tangents
-    first = lax.broadcasted_iota(np.int32, x.shape, axis) == lax.expand_dims(
-        lax.argmax(x, axis, np.int32), [axis]
-    )
-    return _first_max(x, axis), jnp.where(first, dx, 0).sum(axis)
+    y, count = _first_max(x, axes), math.prod(x.shape[axis] for axis in axes)
+    # XLA's fast reductions take only floats, and `argmax` is not among them.
+    place = _places(x, axes, np.float32 if isinstance(count, int) and count <= 2**24 else np.int32)
+    winner = jnp.where((x == jnp.expand_dims(y, axes)) | (x != x), place, count).min(axes, keepdims=True)
+    return y, jnp.where(place == winner, dx, 0).sum(axes)
+
+
+def _places(x: jax.Array, axes: tuple[int, ...], dtype: Any) -> jax.Array:
+    """Each element's row-major index among `axes`."""
+    iotas = [(x.shape[axis], lax.broadcasted_iota(dtype, x.shape, axis % x.ndim)) for axis in axes]
+    return reduce(lambda place, pair: place * pair[0] + pair[1], iotas[1:], iotas[0][1])
 
 
 def _lowest(x: jax.Array) -> Any:

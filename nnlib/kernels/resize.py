@@ -42,23 +42,19 @@ def _blend(x: jax.Array, axis: int, size: int, mode: str, align_corners: bool) -
 
 
 def _blend_phases(x: jax.Array, axis: int, factor: int, mode: str) -> jax.Array:
-    """At a whole factor every input has the same weights, so slices replace gathers and their slow transposes."""
+    """At a whole factor every input has the same weights, so strided pads replace gathers, whose transpose is slow."""
     length = x.shape[axis]
     sources, weights = _taps(1, factor, mode, False)
     reach = len(sources) // 2
     first, last = lax.slice_in_dim(x, 0, 1, 1, axis), lax.slice_in_dim(x, length - 1, length, 1, axis)
     extended = jnp.concatenate([first] * reach + [x] + [last] * reach, axis)
-    shifted = {
-        shift: lax.slice_in_dim(extended, reach + shift, reach + shift + length, 1, axis)
-        for shift in np.unique(sources)
-    }
-    phases = [
-        reduce(
-            lax.add, [shifted[shift] * float(weight) for shift, weight in zip(shifts, shares, strict=True)]
-        )
-        for shifts, shares in zip(sources.T, weights.T, strict=True)
-    ]
-    return jnp.stack(phases, axis + 1).reshape(*x.shape[:axis], length * factor, *x.shape[axis + 1 :])
+    terms = []
+    for (tap, phase), weight in np.ndenumerate(weights):
+        start = phase - (reach + int(sources[tap, phase])) * factor
+        spread = [(0, 0, 0)] * x.ndim
+        spread[axis] = (start, factor - 1 - 2 * reach * factor - start, factor - 1)
+        terms.append(lax.pad(extended * float(weight), np.zeros((), x.dtype), spread))
+    return reduce(lax.add, terms)
 
 
 def _taps(length: int, size: int, mode: str, align_corners: bool) -> tuple[np.ndarray, np.ndarray]:
