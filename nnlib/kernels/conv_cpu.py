@@ -20,7 +20,7 @@ from nnlib.kernels.window import Window
 
 _SMALL_IMAGE = 16  # Positions. XLA's convolution is up to 40 times slower than patches on these.
 _NARROW_PATCH = 32  # Values in one patch, as in a first layer.
-_CACHED_PATCHES = 2**21  # Values in all patches.
+_CACHED_PATCHES = 2**19  # Values in all patches.
 
 
 class Geometry(NamedTuple):
@@ -31,10 +31,13 @@ class Geometry(NamedTuple):
     lengths: tuple[int, ...]  # Of the input's spatial axes.
     sharded: bool  # Whether the batch may be split between devices.
 
-    def suits_patches(self, features: int) -> bool:
+    def suits_patches(self, batch: int, features: int) -> bool:
+        """Whether all three products are fastest on patches."""
         count, positions = math.prod(self.window.size), math.prod(self.window.outputs(self.lengths))
+        # With a stride, patches repeat little of the input.
+        few = max(self.window.stride) > 1 and batch * positions * count * features <= _CACHED_PATCHES
         small = positions <= _SMALL_IMAGE or count * features <= _NARROW_PATCH
-        return count == 1 or (small and count <= MAX_TAPS)
+        return count == 1 or ((few or small) and count <= MAX_TAPS)
 
 
 def output(x: jax.Array, weight: jax.Array, geometry: Geometry) -> jax.Array:
@@ -45,7 +48,7 @@ def output(x: jax.Array, weight: jax.Array, geometry: Geometry) -> jax.Array:
         return sum(terms[1:], terms[0])
     if groups > 1:
         return _per_group(partial(_patch_output, window=window), x, weight, groups)
-    if geometry.suits_patches(x.shape[-1]):
+    if geometry.suits_patches(len(x), x.shape[-1]):
         return _patch_output(x, weight, window)
     return _dense(x, weight, window, geometry.sharded)
 
@@ -60,8 +63,9 @@ def input_gradient(y: jax.Array, weight: jax.Array, geometry: Geometry) -> jax.A
         return scatter_taps([y * trailing(w, y) for w in _per_tap(weight)], window, lengths)
     if groups > 1:
         return _per_group(from_patches, y, weight, groups)
-    strided, cached = max(window.stride) > 1, math.prod(y.shape[:-1]) * count * features <= _CACHED_PATCHES
-    if geometry.suits_patches(features) or (count <= MAX_TAPS and (strided or cached)):
+    strided = max(window.stride) > 1
+    cached = window.rank > 1 and math.prod(y.shape[:-1]) * count * features <= _CACHED_PATCHES
+    if geometry.suits_patches(len(y), features) or (count <= MAX_TAPS and (strided or cached)):
         return from_patches(y, weight)
     if strided:
         return conv_plain.input_gradient(y, weight, window, groups, lengths)
@@ -82,7 +86,7 @@ def weight_gradient(x: jax.Array, y: jax.Array, geometry: Geometry) -> jax.Array
         )
     if groups > 1:
         return _per_group(partial(_patch_weight_gradient, window=window), x, y, groups)
-    if geometry.suits_patches(x.shape[-1]):
+    if geometry.suits_patches(len(x), x.shape[-1]):
         return _patch_weight_gradient(x, y, window)
     # Slide `y` over `x`, with the batch as the features. JAX's own rule says the same with another order of
     # axes, for which XLA has no fast code inside a loop: it is a hundred times slower in a `Stack`.
@@ -96,14 +100,6 @@ def _dense(x: jax.Array, weight: jax.Array, window: Window, sharded: bool) -> ja
     if any(length < size for length, size in zip(window.spatial(x), window.size, strict=True)):
         # XLA would swap the input with the longer kernel, and then find no fast code.
         x, window = lax.optimization_barrier(padded(x, window)), window._replace(padding="valid")
-    if window.rank == 1:
-        flat = Window(
-            (1, *window.size),
-            (1, *window.stride),
-            ((0, 0), *window.pads(window.spatial(x))),
-            (1, *window.dilation),
-        )
-        return _dense(x[:, None], weight[None], flat, sharded)[:, 0]
     if jax.__version_info__ >= (0, 11) or sharded or window.stride[-1] > 1 or window.rank != 2:
         return conv_plain.output(x, weight, window, 1)
 

@@ -1,6 +1,7 @@
 """Resampling of spatial axes, with PyTorch's coordinates."""
 
 from functools import partial, reduce
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +19,13 @@ def resize(x: jax.Array, sizes: tuple[int, ...], mode: str, align_corners: bool 
     def resample(x: jax.Array) -> jax.Array:
         y = x if mode == "nearest" else widened(x)
         for axis, size in enumerate(sizes, x.ndim - len(sizes) - 1):
-            y = _nearest(y, axis, size) if mode == "nearest" else _blend(y, axis, size, mode, align_corners)
+            factor, rest = divmod(size, x.shape[axis])
+            if mode == "nearest":
+                y = _nearest(y, axis, size)
+            elif suits_cpu_forms(x) and not align_corners and rest == 0 and factor <= 8:
+                y = _blend_by_factor(y, axis, factor, mode)
+            else:
+                y = _blend(y, axis, size, mode, align_corners)
         return y if mode == "nearest" else y.astype(compute_type(None, x))
 
     return over_spatial_axes(resample, x, len(sizes))
@@ -32,8 +39,6 @@ def _nearest(x: jax.Array, axis: int, size: int) -> jax.Array:
 
 
 def _blend(x: jax.Array, axis: int, size: int, mode: str, align_corners: bool) -> jax.Array:
-    if suits_cpu_forms(x) and not align_corners and size % x.shape[axis] == 0 and size <= 8 * x.shape[axis]:
-        return _blend_phases(x, axis, size // x.shape[axis], mode)
     sources, weights = _taps(x.shape[axis], size, mode, align_corners)
     sources = sources.clip(0, x.shape[axis] - 1)
     weights = weights.astype(x.dtype).reshape(-1, *[1] * axis, size, *[1] * (x.ndim - axis - 1))
@@ -41,20 +46,28 @@ def _blend(x: jax.Array, axis: int, size: int, mode: str, align_corners: bool) -
     return reduce(lax.add, terms)
 
 
-def _blend_phases(x: jax.Array, axis: int, factor: int, mode: str) -> jax.Array:
-    """At a whole factor every input has the same weights, so strided pads replace gathers, whose transpose is slow."""
-    length = x.shape[axis]
-    sources, weights = _taps(1, factor, mode, False)
-    reach = len(sources) // 2
-    first, last = lax.slice_in_dim(x, 0, 1, 1, axis), lax.slice_in_dim(x, length - 1, length, 1, axis)
-    extended = jnp.concatenate([first] * reach + [x] + [last] * reach, axis)
+@partial(jax.custom_jvp, nondiff_argnums=(1, 2, 3))
+def _blend_by_factor(x: jax.Array, axis: int, factor: int, mode: str) -> jax.Array:
+    return _blend(x, axis, x.shape[axis] * factor, mode, False)
+
+
+@_blend_by_factor.defjvp
+def _blend_by_factor_jvp(axis: int, factor: int, mode: str, primals: Any, tangents: Any) -> Any:
+    """The same map as a sum of strided pads, whose transposes are slices. A gather's is a slow scatter."""
+    (x,), (dx,) = primals, tangents
+    sources, weights = _taps(1, factor, mode, False)  # At a whole factor, every input has the same weights.
+    length, reach = x.shape[axis], len(sources) // 2
+    first, last = (lax.slice_in_dim(dx, end, end + 1, 1, axis) for end in (0, length - 1))
+    extended = jnp.concatenate([first] * reach + [dx] + [last] * reach, axis)
     terms = []
     for (tap, phase), weight in np.ndenumerate(weights):
-        start = phase - (reach + int(sources[tap, phase])) * factor
+        start = phase + (reach - int(sources[tap, phase])) * factor
         spread = [(0, 0, 0)] * x.ndim
-        spread[axis] = (start, factor - 1 - 2 * reach * factor - start, factor - 1)
-        terms.append(lax.pad(extended * float(weight), np.zeros((), x.dtype), spread))
-    return reduce(lax.add, terms)
+        spread[axis] = (start, (2 * reach + 1) * factor - 1 - start, factor - 1)
+        terms.append(lax.pad(extended * float(weight), np.zeros((), dx.dtype), spread))
+    margin = 2 * reach * factor
+    dy = lax.slice_in_dim(reduce(lax.add, terms), margin, margin + length * factor, 1, axis)
+    return _blend_by_factor(x, axis, factor, mode), dy
 
 
 def _taps(length: int, size: int, mode: str, align_corners: bool) -> tuple[np.ndarray, np.ndarray]:
