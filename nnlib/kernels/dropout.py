@@ -7,7 +7,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from nnlib.kernels.arrays import compute_type, widened
-from nnlib.kernels.random import hashed_bits as hashed_bits
 from nnlib.kernels.random import random_bits
 from nnlib.kernels.sharding import joined, partitioned, spec_of, varying_axes
 

@@ -142,7 +142,11 @@ def _max_of_taps_jvp(window: Window, primals: tuple[jax.Array], tangents: tuple[
 
 
 def _has_large_tiles(x: jax.Array, window: Window) -> bool:
-    return suits_cpu_forms(x) and window.size == window.stride == window.extent and math.prod(window.size) > _FEW_TAPS
+    return (
+        suits_cpu_forms(x)
+        and window.size == window.stride == window.extent
+        and math.prod(window.size) > _FEW_TAPS
+    )
 
 
 def _tiles(x: jax.Array, window: Window, fill: Any = 0) -> jax.Array:

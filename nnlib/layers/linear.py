@@ -109,6 +109,3 @@ class Embedding(Module):
         """`x @ weight.T`: the logits of an output head that is tied to this table."""
         check_input(self, x, weight_shape(self, 2)[1])
         return linear_transposed(x, self.weight, self.dtype)
-
-
-_readable = is_readable

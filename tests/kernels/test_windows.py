@@ -120,6 +120,7 @@ CONVS = {
 }
 LARGE_CONVS = {
     "too many patches to cache": ((2, 64, 64, 32), (3, 3, 32, 2), same(3, 3), 1),
+    "strided, with too many patches": ((2, 64, 64, 32), (3, 3, 32, 2), same(3, 3, stride=2), 1),
     "too many taps": ((2, 12, 12, 2), (9, 9, 2, 3), same(9, 9, stride=2), 1),
     "kernel longer than the input": ((2, 2, 20, 5), (3, 3, 5, 2), same(3, 3), 1),
 }

@@ -129,7 +129,7 @@ def test_conv_transpose_with_named_padding(padding, trims):
 
 
 POOLS = [((2, 11, 3), (3,), 2, 1), ((2, 7, 9, 3), (2, 2), None, 0), ((2, 7, 8, 3), (3, 3), 2, 1)]
-POOLS += [((2, 5, 6, 7, 2), (2, 3, 2), (1, 2, 3), (1, 1, 0))]
+POOLS += [((2, 5, 6, 7, 2), (2, 3, 2), (1, 2, 3), (1, 1, 0)), ((2, 9, 11, 3), (4, 3), None, 1)]
 
 
 @pytest.mark.parametrize(("shape", "size", "stride", "padding"), POOLS)
