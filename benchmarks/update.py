@@ -88,7 +88,9 @@ def bandwidth(count: int, torch: Any) -> harness.Row:
 
 def main(argv: list[str] | None = None) -> None:
     parser = harness.arguments(__doc__)
-    parser.add_argument("--counts", nargs="*", type=int, default=[10, 300, 3000], help="numbers of small arrays")
+    parser.add_argument(
+        "--counts", nargs="*", type=int, default=[10, 300, 3000], help="numbers of small arrays"
+    )
     parser.add_argument("--large", type=int, default=8, help="number of large arrays")
     options = parser.parse_args(argv)
     jax.config.update("jax_enable_compilation_cache", False)
@@ -102,7 +104,9 @@ def main(argv: list[str] | None = None) -> None:
         "nnlib runs `opt.update` with `nn.fused_adamw`, optax runs `optax.adamw`, and PyTorch has `fused=True`.",
         against,
     )
-    firsts = Table("First AdamW update", "Construction, tracing, compilation and one such update.", {"optax": ["optax"]})
+    firsts = Table(
+        "First AdamW update", "Construction, tracing, compilation and one such update.", {"optax": ["optax"]}
+    )
     for count in options.counts:
         sides, seconds = started(builders([SHAPES[i % len(SHAPES)] for i in range(count)], torch))
         times.rows[f"{count:,} arrays"], firsts.rows[f"{count:,} arrays"] = harness.time_sides(sides), seconds

@@ -29,14 +29,19 @@ def advance(plan: Plan, store: Store, grads: Arrays, buffers: Arrays, extra: Ext
     arrays = {f"model.{path}": x for path, x in buffers.items()} | {"count": store["count"] + 1}
     if traced := rule.trace(store.describe, extra):
         changed, whole = rule.run_traced(traced, store, grads, extra)
-        new = store.replace(arrays | changed, whole)
+        new = store.replace(arrays | _apart(changed), whole)
     else:
         changed, state = rule.run_as_written(store, grads, extra)
         state = jax.tree.map(jnp.asarray, state)
         if signature(state) != signature(rule.state.types(store.describe)):
             return _relaid(plan, store, arrays | changed, state)
-        new = store.replace(arrays | changed | rule.state.arrays(state))
+        new = store.replace(arrays | _apart(changed | rule.state.arrays(state)))
     return plan, scaling.unless_overflown(store, new, grads) if scaling.is_on(plan.layout) else new
+
+
+def _apart(arrays: Arrays) -> Arrays:
+    """Left alone, XLA fuses the updates of all leaves into their concatenation, which is slow to compile."""
+    return jax.lax.optimization_barrier(arrays) if arrays else arrays
 
 
 def _relaid(plan: Plan, store: Store, arrays: Arrays, state: Any) -> tuple[Plan, Store]:

@@ -56,8 +56,8 @@ def join(arrays: Sequence[jax.Array], batch: tuple[int, ...] = ()) -> jax.Array:
     if len(arrays) == 1:
         return arrays[0]
     flat = [lax.reshape(x, (*batch, math.prod(x.shape[len(batch) :]))) for x in arrays]
-    # XLA would fuse the concatenation with all that makes or uses it, which is slow to compile and to run.
-    return lax.optimization_barrier(lax.concatenate(lax.optimization_barrier(flat), len(batch)))
+    # XLA would fuse the concatenation into each of its users, which is slow to compile and to run.
+    return lax.optimization_barrier(lax.concatenate(flat, len(batch)))
 
 
 class Layout:
@@ -94,7 +94,6 @@ class Layout:
         if len(names) > 1:
             parts = list(lax.split(buffer, [math.prod(s.stored_shape) for s in specs], buffer.ndim - 1))
             parts = [lax.reshape(x, x.shape[:-1] + s.stored_shape) for x, s in zip(parts, specs, strict=True)]
-            parts = lax.optimization_barrier(parts)
         return {
             name: jax.random.wrap_key_data(lax.bitcast_convert_type(x, jnp.uint32), dtype=s.dtype)
             if s.is_key

@@ -10,7 +10,6 @@ from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from jax.extend import core
 
 from nnlib.optim.views import Index, Piece
 
@@ -25,7 +24,7 @@ _ELEMENTWISE = frozenset(
 class Op(NamedTuple):
     """A JAX primitive with its parameters."""
 
-    primitive: core.Primitive
+    primitive: Any
     params: tuple[tuple[str, Any], ...]
     context: Any
 
@@ -106,7 +105,7 @@ class Program:
             return self._node(constants.setdefault(key, (len(constants), value))[0], (), aval.shape)
 
         def read(v: Any) -> Node:
-            return constant(_literal(v), v.val, v.aval) if isinstance(v, core.Literal) else nodes[v]
+            return constant(_literal(v), v.val, v.aval) if _is_literal(v) else nodes[v]
 
         jaxpr = closed.jaxpr
         nodes = dict(zip(jaxpr.invars, arguments, strict=True))
@@ -164,13 +163,19 @@ class Program:
         return isinstance(other, Program) and self._structure == other._structure
 
 
+def _is_literal(v: Any) -> bool:
+    return hasattr(v, "val")
+
+
 def _literal(v: Any) -> Hashable:
     return str(v.aval.dtype), v.aval.shape, v.aval.weak_type, np.asarray(v.val).tobytes()
 
 
 def literals(jaxpr: Any) -> Iterator[Hashable]:
     """Each number that is written into a jaxpr, at any depth."""
+    from jax.extend.core import subjaxprs  # not at the top, where it would double the time to import nnlib
+
     for atoms in (jaxpr.outvars, *(eqn.invars for eqn in jaxpr.eqns)):
-        yield from (np.asarray(v.val).tobytes() for v in atoms if isinstance(v, core.Literal))
-    for inner in dict.fromkeys(core.subjaxprs(jaxpr)):
+        yield from (np.asarray(v.val).tobytes() for v in atoms if _is_literal(v))
+    for inner in dict.fromkeys(subjaxprs(jaxpr)):
         yield from literals(inner)
