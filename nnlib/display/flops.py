@@ -4,8 +4,6 @@ import math
 from collections import Counter
 from typing import Any
 
-from jax.extend.core import jaxprs_in_params
-
 SCOPE = "nnlib.module."  # a `jax.named_scope` with this prefix collects what runs inside it
 
 
@@ -31,6 +29,8 @@ def count_flops(jaxpr: Any) -> Counter[tuple[str, ...]]:
 
     A scan counts each step, a branch its dearest arm, and a while loop one pass.
     """
+    from jax.extend.core import jaxprs_in_params  # on use, as it is slow to import
+
     counts: Counter[tuple[str, ...]] = Counter()
     for eqn in jaxpr.eqns:
         parts = [count_flops(inner) for inner in jaxprs_in_params(eqn.params)]
