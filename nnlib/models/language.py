@@ -66,9 +66,11 @@ class GPT2(LanguageModel):
         param_dtype: DTypeLike = jnp.float32,
     ) -> None:
         types: dict[str, Any] = {"dtype": dtype, "param_dtype": param_dtype}
-        common = dict(types, key=Keys(key), weight_init=normal(0.02))
+        common = dict[str, Any](types, key=Keys(key), weight_init=normal(0.02))
         norm = partial(LayerNorm, eps=eps)
-        block = dict(common, causal=True, norm=norm, dropout=dropout, bias_init=jax.nn.initializers.zeros)
+        block = dict[str, Any](
+            common, causal=True, norm=norm, dropout=dropout, bias_init=jax.nn.initializers.zeros
+        )
         self.embed = Embedding(vocab_size, features, **common)
         self.positions = LearnedPositions(max_length, features, **common)
         self.dropout = Dropout(dropout)
@@ -114,10 +116,14 @@ class Llama(LanguageModel):
         param_dtype: DTypeLike = jnp.float32,
     ) -> None:
         types: dict[str, Any] = {"dtype": dtype, "param_dtype": param_dtype}
-        common = dict(types, key=Keys(key), weight_init=normal(0.02))
+        common = dict[str, Any](types, key=Keys(key), weight_init=normal(0.02))
         norm = partial(RMSNorm, eps=eps)
-        attention = dict(causal=True, num_kv_heads=num_kv_heads, head_dim=head_dim, rope_base=rope_base)
-        block = dict(common, **attention, norm=norm, activation=jax.nn.silu, gated=True, use_bias=False)
+        attention = dict[str, Any](
+            causal=True, num_kv_heads=num_kv_heads, head_dim=head_dim, rope_base=rope_base
+        )
+        block = dict[str, Any](
+            common, **attention, norm=norm, activation=jax.nn.silu, gated=True, use_bias=False
+        )
         self.embed = Embedding(vocab_size, features, **common)
         self.blocks = [
             TransformerBlock(features, num_heads, hidden, **block)

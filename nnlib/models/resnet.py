@@ -20,7 +20,7 @@ _HE = jax.nn.initializers.variance_scaling(2.0, "fan_out", "normal")
 
 def _conv_norm(inputs: int, outputs: int, size: int, stride: int, keys: Keys, types: Any) -> Sequential:
     # "same" would pad a strided convolution on one side, and published weights expect both.
-    options = dict(types, stride=stride, padding=size // 2, use_bias=False, weight_init=_HE)
+    options = dict[str, Any](types, stride=stride, padding=size // 2, use_bias=False, weight_init=_HE)
     return Sequential(Conv(inputs, outputs, (size, size), key=keys, **options), BatchNorm(outputs, **types))
 
 
