@@ -112,6 +112,7 @@ def batch_norm(
 
     def normalise(x: jax.Array, weight: Optional, bias: Optional, running: Any, mask: Optional) -> Any:
         count = total(math.prod(x.shape[:-1]) if mask is None else jnp.broadcast_to(mask, x.shape[:-1]).sum())
+        rate: float | jax.Array
         if suits_cpu_forms(x) and mask is None:
             mean, var = _moments(x, axes)
             if axis_name is not None:
@@ -178,7 +179,8 @@ def _lean_standardise(x: jax.Array, axes: Axes, eps: float, centre: bool) -> jax
 
 @_lean_standardise.defjvp
 def _lean_standardise_jvp(axes: Axes, eps: float, centre: bool, primals: Any, tangents: Any) -> Any:
-    (y, scale), (dx,) = _standardise(*primals, axes, eps, centre), tangents
+    (x,), (dx,) = primals, tangents
+    y, scale = _standardise(x, axes, eps, centre)
     dx = dx * scale
     dy = dx - y * (y * dx).mean(axes, keepdims=True)
     return y, dy - dx.mean(axes, keepdims=True) if centre else dy
