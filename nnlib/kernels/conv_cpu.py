@@ -124,6 +124,11 @@ def _patches(x: jax.Array, window: Window) -> jax.Array:
     """A matrix with one row for each output position, which holds all that its window sees."""
     if math.prod(window.size) == 1:
         return one_batch_axis(taps(x, window)[0], 1)
+    if (
+        x.shape[-1] == 1
+    ):  # Whole planes copy faster than single values, and the product absorbs the transpose.
+        planes = jnp.stack(_taps(x, window))
+        return lax.optimization_barrier(planes.reshape(len(planes), -1)).T
     if x.shape[-1] < 8:  # An axis at a time copies longer runs.
         for axis in reversed(range(window.rank)):
             x = jnp.concatenate(_taps(x, window.along(axis)), -1)

@@ -75,6 +75,7 @@ def test_embedding_with_repeated_ids():
     [
         ((2, 11, 3), 5, (3,), {"stride": 2, "padding": 2, "dilation": 2}),
         ((2, 7, 9, 3), 5, (3, 3), {"padding": "same"}),
+        ((2, 7, 9, 1), 5, (3, 2), {"padding": 1}),
         ((2, 7, 9, 6), 4, (3, 2), {"stride": (2, 3), "padding": (1, 2), "dilation": (1, 2), "groups": 2}),
         ((2, 9, 7, 10), 12, (3, 3), {"stride": 2, "padding": 1}),
         ((2, 7, 9, 5), 5, (3, 5), {"padding": "same", "groups": 5}),
