@@ -112,7 +112,7 @@ def main(argv: list[str] | None = None) -> None:
         times.rows[f"{count:,} arrays"], firsts.rows[f"{count:,} arrays"] = harness.time_sides(sides), seconds
     rates = Table(
         "AdamW update of large arrays",
-        f"The {PASSES} passes over memory that AdamW needs, over the update's time, beside the rate of `a += b` in JAX.",
+        f"The {PASSES} passes over memory that AdamW needs, over the update's time, beside `a += b` in JAX.",
         against | {"memory": ["a += b"]},
         unit="GB/s",
         higher_is_better=True,

@@ -40,6 +40,10 @@ def sharding_of(x: Any) -> NamedSharding | None:
     return _spelled(mesh, sharding.spec, x.ndim, PartitionSpec.UNCONSTRAINED if mesh.auto_axes else None)
 
 
+def is_known(sharding: NamedSharding) -> bool:
+    return PartitionSpec.UNCONSTRAINED not in tuple(sharding.spec)
+
+
 def _spelled(mesh: Any, spec: PartitionSpec, ndim: int, blank: Any) -> NamedSharding:
     """The sharding as JAX writes that of a result. To jit, another spelling is another placement."""
     entries = [blank if entry is None else entry for entry in [*spec, *[None] * ndim][:ndim]]

@@ -159,7 +159,7 @@ def load_sharded(path: PathLike, like: T) -> T:
 
     def finished(name: str, like: Any) -> Any:
         dtype, tail = storage(like.dtype) if is_key(like.dtype) else (like.dtype, ())
-        x = found[names[sources[name]]] if like.size else np.zeros(like.shape + tail, dtype)
+        x: Any = found[names[sources[name]]] if like.size else np.zeros(like.shape + tail, dtype)
         if not isinstance(x, jax.Array) and not isinstance(like, np.ndarray):
             x = jax.device_put(x, shardings[name])
         return jax.random.wrap_key_data(x, dtype=like.dtype) if is_key(like.dtype) else x

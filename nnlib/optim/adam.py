@@ -15,7 +15,7 @@ from nnlib.optim.masters import full_precision
 class FusedAdamState(NamedTuple):
     """`learning_rate` is None under a schedule, and `nu_max` without AMSGrad."""
 
-    count: jax.Array
+    count: jax.Array  # type: ignore[assignment]  # optax's name, which hides tuple.count
     learning_rate: jax.Array | None
     mu: Any
     nu: Any
@@ -95,7 +95,7 @@ def _update(
     new1, new2 = 1 - options.b1, 1 - options.b2
     # 1 - b**count, without the cancellation that costs float32 four digits at b = 0.999.
     correction1, correction2 = (-jnp.expm1(count * jnp.log1p(-1.0 * new)) for new in (new1, new2))
-    scalars = (
+    scalars: Any = (
         rate,
         rate / correction1,
         jnp.sqrt(correction2),

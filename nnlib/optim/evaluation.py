@@ -10,7 +10,7 @@ from nnlib.optim.packing import Arrays, Bin, Layout, join
 from nnlib.optim.program import Node, Role
 from nnlib.optim.views import Piece, View, depths_of, stack, take
 
-Paths = tuple[str, ...]
+Paths = tuple[Any, ...]
 
 
 def common_form(pieces: Sequence[Piece], nodes: Sequence[Node]) -> Any:

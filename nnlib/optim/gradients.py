@@ -78,8 +78,8 @@ class Objective:
             return outcome[0] if self.scale is None else outcome[0] * self.scale, outcome
 
         def body(*inputs: Any) -> tuple[Arrays, jax.Array, Any, Arrays]:
-            grads, outcome = jax.grad(scaled, has_aux=True)(self.params, *inputs)
-            return {path: g.astype(full_precision(g.dtype)) for path, g in grads.items()}, *outcome
+            grads, (loss, aux, buffers) = jax.grad(scaled, has_aux=True)(self.params, *inputs)
+            return {path: g.astype(full_precision(g.dtype)) for path, g in grads.items()}, loss, aux, buffers
 
         grads, loss, aux, buffers = self._accumulate(body, self.params)
         if self.scale is not None or self.microbatches > 1:

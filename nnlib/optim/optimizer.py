@@ -174,7 +174,8 @@ class Optimizer(Generic[M]):
         plan = self._plan
         sizes = {path: math.prod(plan.layout.specs[f"model.{path}"].shape) for path in plan.kinds}
         cls = (plan.graphdef.treedef.node_data() or [jax.Array])[0]
-        text = f"{cls.__name__}, {sum(map(sizes.__getitem__, plan.rule.shapes)):,} of {sum(sizes.values()):,} values trained"
+        trained = sum(sizes[path] for path in plan.rule.shapes)
+        text = f"{cls.__name__}, {trained:,} of {sum(sizes.values()):,} values trained"
         if all(map(_is_at_hand, self._buffers)):
             batch = self._store().batch
             with jax.ensure_compile_time_eval():

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from nnlib.core.sharding import constrain
+from nnlib.core.sharding import constrain, is_known
 
 LARGEST_PACKED = 1 << 14  # elements; copying a larger array in and out costs more than its own buffer does
 
@@ -141,8 +141,9 @@ class Store:
         for names, old in self.buffers.items():
             sharding = self.layout.sharding(names)
             # Left alone, XLA may return a buffer placed otherwise than it came, and the step compiles again.
-            is_there = sharding is not None and jax.typeof(old).sharding.mesh == sharding.mesh
-            if is_there and new[names] is not old and not self.batch:
+            if sharding is None or not is_known(sharding) or new[names] is old or self.batch:
+                continue
+            if jax.typeof(old).sharding.mesh == sharding.mesh:
                 new[names] = constrain(new[names], sharding)
         return Store(self.layout, list(new.values()))
 

@@ -53,7 +53,7 @@ class Plan:
         shapes = self.rule.shapes
         rule = Rule(self.rule.update, self.rule.takes_extra, shapes, View.of("opt_state", state, shapes))
         mesh = next((spec.sharding for spec in specs.values() if spec.sharding is not None), None)
-        order = {path: i for i, path in enumerate(shapes)}
+        order: dict[str | None, int] = {path: i for i, path in enumerate(shapes)}
         found = rule.state.grouped(jax.tree.leaves(state)).values()
         specs = dict(specs)
         for pieces, layers in sorted(found, key=lambda group: order.get(group[0][0].path, -1)):

@@ -7,10 +7,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import optax
-from jax.sharding import PartitionSpec
 
 from nnlib.core import split
-from nnlib.core.sharding import constrain, sharding_of
+from nnlib.core.sharding import constrain, is_known, sharding_of
 from nnlib.optim.evaluation import Evaluation
 from nnlib.optim.masters import cast, full_precision
 from nnlib.optim.packing import Arrays, Layout, Spec
@@ -56,7 +55,7 @@ def _initial_buffers(plan: Plan, init: Program, constants: list[Any], given: Arr
     for names in layout.bins:
         x = whole[names] if names in whole else layout.pack(names, arrays)
         sharding = layout.sharding(names)
-        if sharding is not None and PartitionSpec.UNCONSTRAINED not in tuple(sharding.spec):
+        if sharding is not None and is_known(sharding):
             x = constrain(x, sharding)
         elif sharding is not None and names[0] in owners:
             # The parameter's placement is unknown here, but XLA gives it to what is computed from it.

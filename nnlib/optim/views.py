@@ -25,7 +25,7 @@ class Piece(NamedTuple):
     """One leaf of a tree that optax sees: the layer `index` of the stored array `name`."""
 
     name: str
-    index: Index = ()
+    index: Index = ()  # type: ignore[assignment]
     path: str | None = None  # the parameter that it matches element for element, if any
     role: str | None = None  # what it is to that parameter: its value, its gradient, its first moment...
 

@@ -78,7 +78,7 @@ def test_misuse_is_named_and_loses_nothing(saved, tmp_path):
     with on_mesh(AUTO, x=2), pytest.raises(ValueError, match="hides a placement on Auto axes"):
         nn.load_sharded(folder, {"opt": jax.eval_shape(lambda: Odd(0)), "epoch": 0, "order": np.arange(3)})
     for path in (tmp_path, tmp_path / "absent"):
-        with pytest.raises(FileNotFoundError, match="not a folder that nn.save_sharded wrote"):
+        with pytest.raises(FileNotFoundError, match=r"not a folder that nn\.save_sharded wrote"):
             nn.load_sharded(path, opt)
     with pytest.raises(ValueError, match="'w', which is abstract"):
         nn.save_sharded(tmp_path / "new", {"w": jax.ShapeDtypeStruct((), "float32")})

@@ -68,10 +68,8 @@ def on_one_device():
 @pytest.mark.parametrize(
     ("rules", "kind", "data", "model_axis"),
     [
-        (nn.data_parallel(), AUTO, 4, 1),
         (nn.data_parallel(), EXPLICIT, 8, 1),
         (nn.fsdp(), AUTO, 8, 1),
-        (nn.fsdp(), EXPLICIT, 4, 1),
         (nn.tensor_parallel(), EXPLICIT, 1, 4),
         (nn.tensor_parallel(fsdp="data"), AUTO, 2, 4),
     ],

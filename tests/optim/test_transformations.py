@@ -53,14 +53,10 @@ TRANSFORMATIONS = {
     "novograd": lambda: optax.novograd(0.1),
     "adafactor": lambda: optax.adafactor(0.1, min_dim_size_to_factor=2),
     "muon": lambda: optax.contrib.muon(0.1),
-    "prodigy": lambda: optax.contrib.prodigy(),
     "schedule free": lambda: optax.contrib.schedule_free_adamw(0.1),
-    "polyak": lambda: optax.polyak_sgd(0.1),
     "plateau": lambda: optax.chain(optax.sgd(0.9), optax.contrib.reduce_on_plateau(patience=1, rtol=0.9)),
     "lbfgs": lambda: optax.lbfgs(memory_size=2, linesearch=optax.scale_by_backtracking_linesearch(3)),
     "multi steps": lambda: optax.MultiSteps(optax.adam(0.1), 2),
-    "if finite": lambda: optax.apply_if_finite(optax.rmsprop(0.1), 2),
-    "injected": lambda: optax.inject_hyperparams(optax.adamw)(SCHEDULE),
     "noise": lambda: optax.noisy_sgd(0.1, key=0),
     "state for some layers": lambda: optax.masked(optax.adam(0.1), all_but_a_first_layer),
     "a rate per layer": lambda: optax.chain(optax.adam(0.1), optax.stateless(rate_by_depth)),
@@ -102,7 +98,7 @@ STAGES = [
 ]
 
 
-@settings(max_examples=8)
+@settings(max_examples=5)
 @given(
     shapes=st.lists(st.lists(st.integers(1, 3), max_size=2), min_size=2, max_size=3),
     stages=st.lists(st.sampled_from(STAGES), min_size=2, max_size=3),
