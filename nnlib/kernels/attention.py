@@ -125,11 +125,18 @@ def _narrow(rng: jax.Array) -> jax.Array:
     return jax.random.wrap_key_data(jax.random.bits(rng, (2,), np.uint32), impl="threefry2x32")
 
 
+def _product(equation: str, rows: jax.Array, shared: jax.Array) -> jax.Array:
+    """One product, in at least float32, for the `rows` of all the query heads that use a `shared` head."""
+    *batch, heads, time, size = rows.shape
+    wide = jnp.promote_types(rows.dtype, jnp.float32)
+    y = jnp.einsum(equation, rows.reshape(*batch, heads * time, size), shared, preferred_element_type=wide)
+    return y.reshape(*batch, heads, time, y.shape[-1])
+
+
 def _scores(q: jax.Array, k: jax.Array, pairs: _Pairs) -> jax.Array:
-    wide = jnp.promote_types(q.dtype, jnp.float32)
-    scores = jnp.einsum("...nqd,...kd->...nqk", q, k, preferred_element_type=wide) * q.shape[-1] ** -0.5
+    scores = _product("...qd,...kd->...qk", q, k) * q.shape[-1] ** -0.5
     if pairs.bias is not None:
-        scores = scores + pairs.bias.astype(wide)
+        scores = scores + pairs.bias.astype(scores.dtype)
     for mask in pairs.masks + ([pairs.order[0] >= pairs.order[1]] if pairs.order else []):
         scores = jnp.where(mask, scores, -jnp.inf)
     return scores
@@ -143,9 +150,7 @@ def _mix(weights: jax.Array, v: jax.Array, pairs: _Pairs, rng: Any, rate: float)
         # A pair's bits depend on its two seeds alone, so every way to cut the scores gives one mask.
         keep = hashed_bits(_narrow(rng), pairs.seeds[0] ^ pairs.seeds[1]) >= np.uint32(rate * 2**32)
         weights = jnp.where(keep, weights * (1 / (1 - rate)), 0)
-    return jnp.einsum(
-        "...nqk,...kd->...nqd", weights.astype(v.dtype), v, preferred_element_type=weights.dtype
-    )
+    return _product("...qk,...kd->...qd", weights.astype(v.dtype), v)
 
 
 def _plain(q: jax.Array, k: jax.Array, v: jax.Array, pairs: _Pairs, rng: Any, rate: float) -> jax.Array:

@@ -14,11 +14,8 @@ from nnlib.kernels.sharding import joined, partitioned, spec_of
 @partial(jax.jit, static_argnums=0)
 def token_positions(time: int, key_mask: jax.Array | None, before: jax.Array | None) -> jax.Array:
     """How many real tokens precede each of `time` tokens, counting `before` earlier ones in each sequence."""
-    if key_mask is None:
-        positions = jnp.arange(time, dtype=jnp.int32)
-    else:
-        # Padding repeats the last real position, so it never points outside a table.
-        positions = jnp.cumsum(key_mask, -1, jnp.int32) - 1
+    # Padding repeats the last real position, so it never points outside a table.
+    positions = lax.iota(np.int32, time) if key_mask is None else jnp.cumsum(key_mask, -1, jnp.int32) - 1
     if before is not None:
         positions = before[..., None] + lax.expand_dims(positions, range(before.ndim + 1 - positions.ndim))
     return jnp.maximum(positions, 0)

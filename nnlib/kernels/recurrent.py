@@ -26,20 +26,15 @@ class Weights(NamedTuple):
     bias_hh: jax.Array | None
 
 
-def _apart(x: jax.Array) -> jax.Array:
-    """`x`, computed by itself. XLA's CPU backend does not vectorise a loop that has both slices and a tanh."""
-    return lax.optimization_barrier(x) if tuned_for("cpu") else x
-
-
 def _lstm(gates: jax.Array, _: None, state: State) -> State:
     write, forget, candidate, read = jnp.split(gates, 4, -1)
-    cell = _apart(forget * state[1] + write * candidate)
+    cell = forget * state[1] + write * candidate
     return read * jnp.tanh(cell), cell
 
 
 def _gru(gates: jax.Array, from_input: jax.Array, state: State) -> State:
     reset, keep, from_hidden = jnp.split(gates, 3, -1)
-    candidate = jnp.tanh(_apart(from_input + reset * from_hidden))
+    candidate = jnp.tanh(from_input + reset * from_hidden)
     return (candidate + keep * (state[0] - candidate),)
 
 
@@ -175,12 +170,12 @@ def _columns(kind: str, name: str, gates: jax.Array) -> np.ndarray:
 
 
 def _activate_at_once(kind: str, sums: jax.Array) -> jax.Array:
-    """`_activate` as one vectorised pass, from `sigmoid(z) = (1 + tanh(z / 2)) / 2`."""
+    """`_activate` as one pass, which XLA vectorises, from `sigmoid(z) = (1 + tanh(z / 2)) / 2`."""
     if kind == "relu":
         return jax.nn.relu(sums)
     half = _columns(kind, "sigmoid", sums) / 2
     gates = half + (1 - half) * jnp.tanh((1 - half) * sums)
-    return _apart(jnp.where(_columns(kind, "identity", sums), sums, gates) if kind == "gru" else gates)
+    return jnp.where(_columns(kind, "identity", sums), sums, gates) if kind == "gru" else gates
 
 
 def _slopes(kind: str, gates: jax.Array) -> jax.Array:

@@ -56,13 +56,13 @@ def spectral_norm(
             return jnp.where(jnp.any(new != 0), new / _norm(new), old).astype(old.dtype)
 
         def iterate(_: int, vectors: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-            u = unit(vectors[1] @ fixed, vectors[0])
-            return u, unit(fixed.conj() @ u, vectors[1])
+            u = unit((vectors[1][:, None] * fixed).sum(0), vectors[0])
+            return u, unit((fixed.conj() * u[None]).sum(1), vectors[1])
 
         left, right = lax.fori_loop(
             0, iterations, iterate, lax.stop_gradient((u, v.ravel())), unroll=iterations < 3
         )
-        sigma = right @ matrix @ left.conj()
+        sigma = ((matrix * left.conj()[None]).sum(1) * right).sum()
         return (weight / jnp.where(sigma == 0, 1, sigma)).astype(weight.dtype), left, right.reshape(v.shape)
 
     return partitioned(normalise, tuple(joined(*spec_of(x)) for x in (weight, u, v)), weight, u, v)
