@@ -84,7 +84,7 @@ def _total(weight: jax.Array, bias: jax.Array, *blocks: jax.Array) -> jax.Array:
 
 
 @partial(_total.defjvp, symbolic_zeros=True)
-def _total_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+def _total_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, Any]:
     """A scalar's gradients can be had in the same pass as its value, so no logits are kept or computed twice."""
     weight, bias, *blocks = primals
     wide = jnp.promote_types(weight.dtype, jnp.float32)

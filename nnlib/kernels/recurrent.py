@@ -84,7 +84,7 @@ def recurrence(
 
     def run(weights: Weights, x: jax.Array, state: Any, lengths: Any) -> tuple[jax.Array, State]:
         x, state = one_batch_axis(x, 2).swapaxes(0, 1), jax.tree.map(lambda s: one_batch_axis(s, 1), state)
-        active = None
+        active: Any = None
         if lengths is not None:
             lengths = lengths.reshape(1, -1, 1)
             active = jnp.arange(time)[:, None, None] < lengths
@@ -149,7 +149,7 @@ def _activate(kind: str, sums: jax.Array) -> jax.Array:
 
 def _advance(kind: str, active: Any, gates: jax.Array, side: Any, state: State) -> State:
     new = _KINDS[kind][1](gates, side, state)
-    return new if active is None else tuple(map(partial(jnp.where, active), new, state))
+    return new if active is None else jax.tree.map(partial(jnp.where, active), new, state)
 
 
 def _scan_plain(

@@ -27,7 +27,7 @@ from nnlib.kernels.weights import add_low_rank, slice_norms, spectral_norm, with
 from nnlib.layers.common import check_number, check_size, constant, normal, parameter, uniform
 from nnlib.layers.conv import ConvTranspose
 from nnlib.layers.dropout import Dropout
-from nnlib.layers.linear import Linear
+from nnlib.layers.linear import Embedding, Linear
 
 __all__ = ["LoRA", "SpectralNorm", "WeightNorm", "merge_lora"]
 
@@ -143,17 +143,17 @@ def merge_lora(model: T) -> T:
 class WeightNorm(_Adapter):
     """Train a weight's direction and length apart: `scale * weight / norm(weight)`, for each slice along `axis`.
 
-    `scale` starts at the slices' norms, so the layer's output does not change at first. For `Linear` and the
-    convolutions, the default axis is PyTorch's `dim=0`. `merged()` gives the bare layer back.
+    `scale` starts at the slices' norms, so the layer's output does not change at first. The default axis is
+    PyTorch's `dim=0`: the last, or an `Embedding`'s rows. `merged()` gives the bare layer back.
 
     >>> layer = nn.WeightNorm(nn.Linear(4, 3, key=0))
     >>> layer(jnp.ones(4)).shape, layer.scale.shape
     ((3,), (3,))
     """
 
-    def __init__(self, layer: Module, *, axis: int = -1, name: str = "weight") -> None:
+    def __init__(self, layer: Module, *, axis: int | None = None, name: str = "weight") -> None:
         super().__init__(layer, name)
-        self.axis = _check_axis(self, axis)
+        self.axis = _check_axis(self, axis, default=-1)
         kind = Param if name in state(layer, Param) else Frozen
         self.scale = kind(slice_norms(_stored(self), self.axis))
 
@@ -163,8 +163,9 @@ class WeightNorm(_Adapter):
 
 
 class SpectralNorm(_Adapter):
-    """Divide a weight by its largest singular value, as a matrix of the output `axis` by all other axes.
+    """Divide a weight by its largest singular value, as a matrix of one `axis` by all the others.
 
+    The default axis is that of the outputs, or an `Embedding`'s rows.
     The buffers `u` and `v` estimate the singular vectors. As in PyTorch, they take 15 power iterations at the
     start, and `iterations` more in each training call, so call it through `nn.apply` or an `Optimizer`.
     `merged()` gives the bare layer back.
@@ -186,8 +187,7 @@ class SpectralNorm(_Adapter):
     ) -> None:
         super().__init__(layer, name)
         self.iterations = check_size(self, "iterations", iterations)
-        outputs = -2 if isinstance(layer, ConvTranspose) else -1
-        self.axis = _check_axis(self, outputs if axis is None else axis)
+        self.axis = _check_axis(self, axis, default=-2 if isinstance(layer, ConvTranspose) else -1)
         weight, keys = _stored(self), Keys(key)
         shape, dtype = list(weight.shape), jnp.promote_types(compute_type(None, weight), jnp.float32)
         u = normal(1.0)(keys(), (shape.pop(self.axis),), dtype)
@@ -217,7 +217,9 @@ def _holding(adapter: _Adapter, weight: jax.Array) -> Any:
     return with_state(adapter.layer, {adapter.name: weight})
 
 
-def _check_axis(adapter: _Adapter, axis: int) -> int:
+def _check_axis(adapter: _Adapter, axis: int | None, default: int) -> int:
+    if axis is None:  # Of the weights that PyTorch has too, only a table is stored as it is there.
+        axis = 0 if isinstance(adapter.layer, Embedding) else default
     shape = _stored(adapter).shape
     if check_size(adapter, "axis", axis, minimum=-len(shape)) >= len(shape):
         raise ValueError(f"{label(adapter)}: a weight of shape {shape} has no axis {axis}.")

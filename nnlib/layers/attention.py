@@ -1,5 +1,6 @@
 """Multi-head attention and its key-value cache."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -85,7 +86,7 @@ class MultiHeadAttention(Module):
         _check_heads(self, derived=head_dim is None)
 
         types: dict[str, Any] = {"dtype": dtype, "param_dtype": param_dtype}
-        linear = partial(
+        linear: Callable[..., Linear] = partial(
             Linear, key=Keys(key), use_bias=use_bias, weight_init=weight_init, bias_init=bias_init, **types
         )
         self.query = linear(self.features, self.num_heads * self.head_dim)

@@ -58,7 +58,9 @@ class _Cell(Module):
         self.dtype = check_dtype(self, dtype)
         width = self._gates * self.hidden
         options: dict[str, Any] = {"fan_in": self.hidden, "bias_init": bias_init, "param_dtype": param_dtype}
-        draw = partial(weight_and_bias, self, Keys(key), bias_shape=(width,) if use_bias else None, **options)
+        draw: Callable[..., Any] = partial(
+            weight_and_bias, self, Keys(key), bias_shape=(width,) if use_bias else None, **options
+        )
         self.weight_ih, self.bias_ih = draw((self.in_features, width), weight_init=weight_init)
         self.weight_hh, self.bias_hh = draw((self.hidden, width), weight_init=recurrent_init)
 

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 
 from nnlib.core import Module, label
 
-_KINDS = {
+_KINDS: dict[str, tuple[Any, str]] = {
     "boolean": (jnp.bool_, "True means attend: compare with 0, or pass additive values as bias="),
     "floating": (jnp.floating, "Pass a boolean array as mask="),
     "integer": (jnp.integer, "Use .astype(int)"),

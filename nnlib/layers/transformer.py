@@ -56,7 +56,7 @@ class FeedForward(Module):
             )
         self.activation = GELU() if activation is None else activation
         types: dict[str, Any] = {"dtype": dtype, "param_dtype": param_dtype}
-        linear = partial(
+        linear: Callable[..., Linear] = partial(
             Linear, key=Keys(key), use_bias=use_bias, weight_init=weight_init, bias_init=bias_init, **types
         )
         self.up = linear(features, hidden)
@@ -119,8 +119,12 @@ class TransformerBlock(Module):
         if context_features is not None and not cross_attention:
             raise ValueError(f"{label(self)}: context_features needs cross_attention=True.")
         types: dict[str, Any] = {"dtype": dtype, "param_dtype": param_dtype}
-        shared = dict(types, key=Keys(key), use_bias=use_bias, weight_init=weight_init, bias_init=bias_init)
-        options = dict(attention_options, dropout=dropout if attention_dropout is None else attention_dropout)
+        shared: dict[str, Any] = dict(
+            types, key=Keys(key), use_bias=use_bias, weight_init=weight_init, bias_init=bias_init
+        )
+        options: dict[str, Any] = dict(
+            attention_options, dropout=dropout if attention_dropout is None else attention_dropout
+        )
 
         self.attn_norm = norm(features, **types)
         self.attn = MultiHeadAttention(features, num_heads, causal=causal, **options, **shared)
@@ -156,12 +160,11 @@ class TransformerBlock(Module):
                 f"{label(self)} has cross-attention, but got no context. Call block(x, context)."
             )
 
-        options = {"mask": mask, "bias": bias, "key_mask": key_mask, "positions": positions}
+        options: dict[str, Any] = {"mask": mask, "bias": bias, "key_mask": key_mask, "positions": positions}
         x = _residual(self, x, self.attn_norm, partial(self.attn, **options))
         if self.cross_attn is not None:
-            x = _residual(
-                self, x, self.cross_norm, lambda x: self.cross_attn(x, context, key_mask=context_mask)
-            )
+            cross = partial(self.cross_attn, context=context, key_mask=context_mask)
+            x = _residual(self, x, self.cross_norm, cross)
         return _residual(self, x, self.mlp_norm, self.mlp)
 
 

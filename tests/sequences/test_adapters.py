@@ -92,6 +92,12 @@ def test_two_training_calls_of_spectral_norm_match_torch(name):
     )
 
 
+def test_an_embedding_is_normalised_by_rows_as_in_torch():
+    table = randomised(lambda: nn.Embedding(5, 3, key=0))
+    assert jax.eval_shape(nn.WeightNorm, table).scale.shape == (5,)
+    assert jax.eval_shape(lambda: nn.SpectralNorm(table, key=1)).u.shape == (5,)
+
+
 def test_weight_norm_starts_as_its_layer_and_stays_frozen_with_it():
     layer = nn.freeze(randomised(lambda: nn.Linear(3, 5, key=0)))
     wrapped = nn.WeightNorm(layer)
