@@ -2,6 +2,7 @@
 
 import itertools
 import textwrap
+import warnings
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
@@ -38,7 +39,10 @@ def to_html(tree: Any) -> str:
 
 def render(tree: Any) -> Any:
     """A module or an Optimizer as a treescope part."""
-    treescope.type_registries.update_registries_for_imports()
+    with warnings.catch_warnings(
+        action="ignore", category=DeprecationWarning
+    ):  # it reads all of NumPy's names
+        treescope.type_registries.update_registries_for_imports()
     if isinstance(tree, Module):
         return _View(tree).node(0)
     values = (

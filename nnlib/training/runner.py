@@ -41,6 +41,10 @@ def _uninterrupted() -> Iterator[None]:
         raise KeyboardInterrupt
 
 
+def _placement(tree: Any) -> Any:
+    return jax.tree.map(lambda x: x.sharding if x.committed else None, tree)
+
+
 class Runner:
     """Takes a step for each batch that it is given, some time later. `step` is the last known to be done."""
 
@@ -97,7 +101,8 @@ class Runner:
             chunk, self._gathering = self._gathering, None
             if chunk is not None and chunk.count:
                 if not self._is_ours:
-                    self._opt, self._is_ours = jax.device_put(self._opt, may_alias=False), True
+                    self._opt = jax.device_put(self._opt, _placement(self._opt), may_alias=False)
+                    self._is_ours = True
                 self._opt, self._is_healthy, measures = self._program.run(self._opt, self._is_healthy, chunk)
                 self._running.append((chunk, measures))
             self._collect(ahead)
@@ -131,7 +136,6 @@ class Runner:
         self.drain()
         start = time.perf_counter()
         if all(x.is_fully_addressable for x in jax.tree.leaves(self._opt)):
-            shardings = jax.tree.map(lambda x: x.sharding if x.committed else None, self._opt)
-            self._backup = jax.tree.map(np.array, self._opt), shardings, self.step
+            self._backup = jax.tree.map(np.array, self._opt), _placement(self._opt), self.step
         now = time.perf_counter()
         self._backup_due = now + max(_BACKUP_SECONDS, (now - start) / _BACKUP_SHARE)

@@ -77,6 +77,7 @@ def test_an_optimizer_shows_its_parts_and_no_packing():
     assert "shapes only" in text(opt) and opt._repr_html_()
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")  # from its own first look at NumPy
 def test_treescope_itself_can_show_a_model_in_a_container():
     assert "Leaf(" in treescope.render_to_text({"model": Leaf(np.ones(2, np.float32))})
 
