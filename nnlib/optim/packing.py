@@ -18,6 +18,20 @@ Arrays = dict[str, Any]
 Bin = tuple[str, ...]  # the names of the arrays in one buffer; one that is alone keeps its shape
 
 
+class _Names(tuple[str, ...]):
+    """A `Bin` that hashes once, since it is looked up for each of its members."""
+
+    @functools.cached_property
+    def _hash(self) -> int:
+        return super().__hash__()
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __reduce__(self) -> Any:
+        return _Names, (tuple(self),)  # a string's hash differs between processes
+
+
 class Spec(NamedTuple):
     """What is known of an array before it exists."""
 
@@ -69,7 +83,7 @@ class Layout:
             dtype = jnp.dtype("int32") if spec.is_key else spec.dtype
             members.setdefault((groups.get(name), dtype) if spec.is_packable else name, []).append(name)
         self.specs = dict(specs)
-        self.bins: tuple[Bin, ...] = tuple(map(tuple, members.values()))
+        self.bins: tuple[Bin, ...] = tuple(map(_Names, members.values()))
         self.bin_of = {name: names for names in self.bins for name in names}
 
     def sharding(self, names: Bin) -> NamedSharding | None:
@@ -116,7 +130,7 @@ class Store:
             self._read.update(self.layout.unpack(names, self.buffers[names]))
         return self._read[name]
 
-    @property
+    @functools.cached_property
     def batch(self) -> tuple[int, ...]:
         """The leading axes of buffers that came out of a vmap or a scan."""
         names, buffer = next(iter(self.buffers.items()))
