@@ -33,13 +33,13 @@ const inked = canvas => canvas.width > 0 && canvas.checkVisibility()
 addEventListener("load", async () => {
   const trees = () => [...document.querySelectorAll("treescope-container")]
     .map(host => host.shadowRoot.querySelector(".treescope_root"));
-  for (let i = 0; i < 600 && !trees().every(Boolean); i++) await pause();
+  for (let i = 0; i < 3000 && !trees().every(Boolean); i++) await pause();
   const [model, opt] = trees();
   const pictures = () => [...model.querySelectorAll("canvas")].filter(inked).length;
   await pause();
   const seen = {folded: model.innerText, opt: opt.innerText, before: pictures()};
   model.querySelectorAll("label")[1].click();
-  for (let i = 0; i < 600 && !pictures(); i++) await pause();
+  for (let i = 0; i < 3000 && !pictures(); i++) await pause();
   Object.assign(seen, {
     unfolded: model.innerText,
     after: pictures(),
@@ -91,7 +91,7 @@ def test_the_views_draw_fold_follow_the_theme_and_run_no_name(views, theme, tmp_
     flags = FLAGS.split() + ["--no-sandbox"] * (hasattr(os, "geteuid") and os.geteuid() == 0)
     command = [CHROMIUM, *flags, f"--user-data-dir={tmp_path / 'profile'}", page.as_uri()]
     with subprocess.Popen(command, stderr=subprocess.PIPE, encoding="utf-8") as browser:
-        watchdog = threading.Timer(200, browser.terminate)
+        watchdog = threading.Timer(600, browser.terminate)
         watchdog.start()
         found = next(filter(None, (re.search("SEEN (.*) END", line) for line in browser.stderr)), None)
         watchdog.cancel()

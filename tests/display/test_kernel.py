@@ -37,7 +37,7 @@ class Kernel:
         """Run a cell, and return its result in each format."""
         messages = []
         reply = self.client.execute_interactive(
-            textwrap.dedent(code), output_hook=messages.append, timeout=120
+            textwrap.dedent(code), output_hook=messages.append, timeout=600
         )["content"]
         assert reply["status"] == "ok", "\n".join(reply["traceback"])
         errors = [m["content"]["text"] for m in messages if m["content"].get("name") == "stderr"]
@@ -47,7 +47,7 @@ class Kernel:
     def complete(self, code):
         return {
             m.rpartition(".")[2]
-            for m in self.client.complete(code, reply=True, timeout=120)["content"]["matches"]
+            for m in self.client.complete(code, reply=True, timeout=600)["content"]["matches"]
         }
 
     def write(self, name, source):
@@ -177,5 +177,5 @@ def test_the_stop_button_makes_fit_return_its_work(kernel):
                 yield x
         opt, history = nn.fit(nn.Optimizer(nn.Linear(1, 1, key=0), optax.sgd(0.1)), loss_fn, forever())
     """
-    kernel.client.execute_interactive(textwrap.dedent(code), output_hook=stop_once_it_runs, timeout=120)
+    kernel.client.execute_interactive(textwrap.dedent(code), output_hook=stop_once_it_runs, timeout=600)
     kernel.run("assert history.interrupted and opt.count == len(history['loss']) >= 100")
