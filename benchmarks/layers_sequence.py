@@ -5,9 +5,7 @@ python -m benchmarks.layers_sequence LSTM GRU --size large
 """
 
 import operator
-import sys
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -17,7 +15,7 @@ import numpy as np
 import optax
 
 import nnlib as nn
-from benchmarks.harness import Table, arguments, report, time_sides
+from benchmarks.layer_table import compiled, run
 from benchmarks.layers_vision import eqx, flax_side, key, lowered, nnlib_side, nnx, random_like, rngs, torch
 
 SEQUENCES = {"small": (8, 32, 64), "large": (4, 384, 256)}
@@ -195,34 +193,20 @@ def sides(name: str, size: str) -> dict[str, Callable[[], Any]]:
         programs["Flax NNX"] = flax_side(flax_called(*built(case.flax)), x)
     if eqx and case.equinox:
         programs["Equinox"] = equinox_side(*built(case.equinox), x)
-    with ThreadPoolExecutor() as threads:
-        calls = threads.map(lambda program: partial(program[0].compile(), *program[1]), programs.values())
-    result: dict[str, Callable[[], Any]] = dict(zip(programs, calls, strict=True))
+    result = compiled(programs)
     if torch and case.torch:
         result["PyTorch"] = torch_side(*built(case.torch), x)
     return result
 
 
 def main() -> None:
-    parser = arguments(__doc__)
-    parser.add_argument("layers", nargs="*", help="the first word of a row's name")
-    parser.add_argument("--size", nargs="+", choices=list(SEQUENCES), default=list(SEQUENCES))
-    parser.add_argument("--seconds", type=float, default=0.05, help="timing for each side of each row")
-    options = parser.parse_args()
-    table = Table(
-        "Sequence layers and adapters",
-        "One forward pass in training mode and the gradients for the input and the parameters, in float32; the "
-        f"JAX sides are compiled on flat leaves. Large inputs are {SEQUENCES['large']} for attention, with {HEADS} "
+    inputs = (
+        f"Large inputs are {SEQUENCES['large']} for attention, with {HEADS} "
         f"heads, {RECURRENT['large']} for recurrent layers and {VECTORS['large']} for the adapters of a `Linear`. "
         f"Small ones are {SEQUENCES['small']} and {VECTORS['small']}. The loss has {CLASSES} classes, and the "
-        "peers compute it from all the logits.",
-        against={"JAX peers": ["Flax NNX", "Equinox"], "PyTorch": ["PyTorch"]},
+        "peers compute it from all the logits."
     )
-    for name in CASES:
-        for size in options.size if not options.layers or name.split(",")[0] in options.layers else []:
-            print(f"{name}, {size} ...", file=sys.stderr, flush=True)
-            table.rows[f"{name}, {size}"] = time_sides(sides(name, size), seconds=options.seconds)
-    report("layers_sequence", [table], save=options.save)
+    run("layers_sequence", __doc__, "Sequence layers and adapters", inputs, CASES, sides)
 
 
 if __name__ == "__main__":

@@ -4,9 +4,7 @@ python -m benchmarks.layers_vision
 python -m benchmarks.layers_vision Conv MaxPool --size large
 """
 
-import sys
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -14,7 +12,8 @@ import jax
 import numpy as np
 
 import nnlib as nn
-from benchmarks.harness import Table, arguments, optional, report, time_sides
+from benchmarks.harness import optional
+from benchmarks.layer_table import compiled, run
 
 nnx, eqx, torch = optional("flax.nnx"), optional("equinox"), optional("torch")
 
@@ -280,34 +279,20 @@ def sides(name: str, size: str) -> dict[str, Callable[[], Any]]:
         programs["Flax NNX"] = flax_side(case.flax(features), x)
     if eqx and case.equinox:
         programs["Equinox"] = equinox_side(case.equinox(features), x)
-    with ThreadPoolExecutor() as threads:
-        calls = threads.map(lambda program: partial(program[0].compile(), *program[1]), programs.values())
-    result: dict[str, Callable[[], Any]] = dict(zip(programs, calls, strict=True))
+    result = compiled(programs)
     if torch and case.torch:
         result["PyTorch"] = torch_side(case.torch(features), x)
     return result
 
 
 def main() -> None:
-    parser = arguments(__doc__)
-    parser.add_argument("layers", nargs="*", help="the first word of a row's name")
-    parser.add_argument("--size", nargs="+", choices=list(IMAGES), default=list(IMAGES))
-    parser.add_argument("--seconds", type=float, default=0.05, help="timing for each side of each row")
-    options = parser.parse_args()
-    table = Table(
-        "Feed-forward layers",
-        "One forward pass in training mode and the gradients for the input and the parameters, in float32; the "
-        f"JAX sides are compiled on flat leaves. Large inputs are vectors {VECTORS['large']}, images "
+    inputs = (
+        f"Large inputs are vectors {VECTORS['large']}, images "
         f"{IMAGES['large']}, and for convolutions {MAPS['large']} or {SEQUENCES['large']}. Small ones are "
         f"{VECTORS['small']}, {IMAGES['small']} and {SEQUENCES['small']}. To upsample, the JAX peers call "
-        "`jax.image.resize`.",
-        against={"JAX peers": ["Flax NNX", "Equinox"], "PyTorch": ["PyTorch"]},
+        "`jax.image.resize`."
     )
-    for name in CASES:
-        for size in options.size if not options.layers or name.split()[0] in options.layers else []:
-            print(f"{name}, {size} ...", file=sys.stderr, flush=True)
-            table.rows[f"{name}, {size}"] = time_sides(sides(name, size), seconds=options.seconds)
-    report("layers_vision", [table], save=options.save)
+    run("layers_vision", __doc__, "Feed-forward layers", inputs, CASES, sides)
 
 
 if __name__ == "__main__":
