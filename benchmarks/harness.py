@@ -28,6 +28,7 @@ import numpy as np
 
 RESULTS = Path(__file__).parent / "results"
 _PACKAGES = ["jax", "optax", "flax", "equinox", "torch", "transformers", "onnxruntime"]
+_SETTLE = 0.03  # seconds, for the last side's worker threads to stop spinning
 _SCALES = {
     "seconds": [(1.0, "s"), (1e-3, "ms"), (1e-6, "µs")],
     "bytes": [(2**30, "GiB"), (2**20, "MiB"), (2**10, "KiB")],
@@ -75,8 +76,10 @@ def time_sides(sides: Mapping[str, Callable[[], Any]], *, seconds: float = 0.3, 
     samples: Row = {name: [] for name in names}
     for turn in range(rounds):
         first = turn % len(names)
-        for name in names[first:] + names[:first]:
-            if counts[name] > 1:  # Refill the caches and outlast the last side's spinning threads.
+        # Forwards and backwards in turn, so that no side always follows the same other.
+        for name in (names[first:] + names[:first])[:: -1 if turn % 2 else 1]:
+            time.sleep(min(burst, _SETTLE))
+            if counts[name] > 1:  # Refill the caches.
                 time_calls(sides[name], max(1, counts[name] // 5))
             samples[name].append(time_calls(sides[name], counts[name]))
     return samples

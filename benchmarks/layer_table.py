@@ -27,7 +27,7 @@ def run(
     parser = arguments(usage)
     parser.add_argument("layers", nargs="*", help="the first word of a row's name")
     parser.add_argument("--size", nargs="+", choices=SIZES, default=SIZES)
-    parser.add_argument("--seconds", type=float, default=0.05, help="timing for each side of each row")
+    parser.add_argument("--seconds", type=float, default=0.15, help="timing for each side of each row")
     options = parser.parse_args()
     table = Table(
         title,

@@ -9,7 +9,7 @@ def test_sides_take_turns_and_give_one_sample_a_round():
     row = harness.time_sides({name: lambda name=name: calls.append(name) for name in "abc"}, seconds=0)
     assert {name: len(samples) for name, samples in row.items()} == {"a": 5, "b": 5, "c": 5}
     turns = "".join(name for name, _ in itertools.groupby(calls))
-    assert turns == "abc" + "abc" + "bca" + "cab" + "abc" + "bca"
+    assert turns == "abc" + "abc" + "acb" + "cab" + "cba" + "bca"
 
 
 def test_ratios_compare_medians_with_the_best_peer_present():
