@@ -23,9 +23,8 @@ def publish(docs: Path) -> None:
     }
     placed = {match[2] for match in _REGION.finditer(page)}
     regions["others"] = "\n\n".join(text for name, text in regions.items() if name not in placed)
-    regions["targets"] = targets.markdown(
-        table for name in _JUDGED if name in saved for table in saved[name][1]
-    )
+    main = [tables for name, (_, tables) in saved.items() if not name.startswith("steps_")]
+    regions["targets"] = targets.markdown(table for tables in main for table in tables)
     regions["workloads"] = _workloads()
     if "steps" in saved and (svg := chart.draw(saved["steps"][1][0])):
         (docs / "speed.svg").write_text(svg, "utf-8")
