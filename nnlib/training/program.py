@@ -18,7 +18,7 @@ from nnlib.training.chunks import Chunk, Kind
 
 _MOST_STEPS = 64  # in one dispatch
 _MOST_BYTES = 2**22  # of its batches: past this, gathering them costs more than it saves
-_SMALL = 2**17  # elements of an array that one CPU core is through before a second has woken up
+_SMALL = 2**15  # elements of an array that one CPU core is through before a second has woken up
 _ONE_CORE = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
 
 
