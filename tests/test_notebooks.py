@@ -31,6 +31,8 @@ def test_every_notebook_is_checked_listed_and_stored_without_outputs():
 )
 def test_a_notebook_runs(name, tmp_path):
     nbclient, nbformat = pytest.importorskip("nbclient"), pytest.importorskip("nbformat")
+    if "lora" in name:
+        pytest.importorskip("huggingface_hub")
     notebook = nbformat.read(ROOT / f"notebooks/{name}.ipynb", as_version=4)
     notebook.cells.append(nbformat.v4.new_code_cell(CHECKS[name]))
     # XLA runs as it does for a user, without the tests' flags.
