@@ -31,6 +31,12 @@ def nearest(path: str, paths: Iterable[str]) -> str:
     return f"The nearest paths are {show_paths(close)}." if close else "The tree has no paths."
 
 
+def signature(tree: Any) -> tuple[Any, list[Any]]:
+    """A tree's structure, shapes and dtypes: a quick test of sameness, where `differences` says what differs."""
+    leaves, treedef = jax.tree.flatten(tree)
+    return treedef, [(x.shape, x.dtype) for x in leaves]
+
+
 def _facts(tree: Any, shapes: bool) -> dict[str, tuple[Any, str]]:
     """For each path, something to compare and how to say it."""
     facts: dict[str, tuple[Any, str]] = {}

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from nnlib.core.compare import first_difference
+from nnlib.core.compare import first_difference, signature
 from nnlib.core.graph import walk
 from nnlib.core.layout import MODULE, join
 
@@ -14,11 +14,6 @@ from nnlib.core.layout import MODULE, join
 def _run(fn: Callable[[Any], Any], tree: Any) -> Any:
     is_abstract = any(isinstance(x, jax.ShapeDtypeStruct) for x in jax.tree.leaves(tree))
     return jax.eval_shape(fn, tree) if is_abstract else fn(tree)
-
-
-def _signature(module: Any) -> Any:
-    leaves, treedef = jax.tree.flatten(module)
-    return treedef, [(x.shape, x.dtype) for x in leaves]
 
 
 def stack_modules(modules: Sequence[Any]) -> Any:
@@ -30,9 +25,9 @@ def stack_modules(modules: Sequence[Any]) -> Any:
                     f"Layers {holder[id(e.value)]} and {i} of a Stack cannot share the {type(e.value).__name__} at "
                     f"{join(str(i), e.path)!r}. Keep it outside, and pass it as an extra argument of the call."
                 )
-    expected = _signature(modules[0])
+    expected = signature(modules[0])
     for i, module in enumerate(modules):
-        if _signature(module) != expected:
+        if signature(module) != expected:
             raise ValueError(
                 f"Layers 0 and {i} of a Stack differ: {first_difference(modules[0], module)}. "
                 "Make that value a buffer, or use nn.Sequential."

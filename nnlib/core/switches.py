@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 def _set_mode(tree: T, where: Filter, training: bool) -> T:
     chosen = {id(e.value) for e in select_modules(walk(tree), where, below=True)}
-    if not chosen and where is not ... and isinstance(where, str):
+    if not chosen and isinstance(where, str):
         raise nothing_to_do("Switching the mode", where, "module")
 
     def make(old: Any, layout: Layout, values: list[Any]) -> Any:

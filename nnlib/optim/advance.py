@@ -5,11 +5,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from nnlib.core.compare import signature
 from nnlib.optim import scaling
 from nnlib.optim.masters import master_of
 from nnlib.optim.packing import Arrays, Store
 from nnlib.optim.plan import Plan
-from nnlib.optim.rule import Extra, signature
+from nnlib.optim.rule import Extra
 
 
 def absorb(store: Store, arrays: Arrays) -> Store:

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from nnlib.core.compare import signature
 from nnlib.optim.evaluation import Evaluation, common_form
 from nnlib.optim.packing import Arrays, Bin, Store
 from nnlib.optim.program import Program
@@ -129,9 +130,3 @@ def as_traced(x: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
     """Only an Explicit sharding is part of a type."""
     is_explicit = isinstance(x.sharding, jax.NamedSharding) and x.sharding.mesh.explicit_axes
     return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=jax.typeof(x).sharding if is_explicit else None)
-
-
-def signature(tree: Any) -> tuple[Any, list[Any]]:
-    """A tree's structure, shapes and dtypes."""
-    leaves, treedef = jax.tree.flatten(tree)
-    return treedef, [(x.shape, x.dtype) for x in leaves]

@@ -11,7 +11,7 @@ import numpy as np
 from jax.extend.core import jaxprs_in_params
 
 from nnlib.core import fingerprint
-from nnlib.core.compare import show_array
+from nnlib.core.compare import show_array, signature
 from nnlib.core.layout import dotted
 from nnlib.optim import Optimizer
 from nnlib.training.chunks import Chunk, Kind
@@ -48,15 +48,10 @@ class _Objective:
                 )
         is_healthy &= jnp.isfinite(loss)
         finish = jax.jit(finish)
-        if _types(finish.eval_shape()) != _types(opt):
+        if signature(finish.eval_shape()) != signature(opt):
             return Result(finish(), is_healthy, measures)
         # Unlike `jnp.where`, a branch lets XLA update each array in place.
         return Result(jax.lax.cond(is_healthy, finish, lambda: opt), is_healthy, measures)
-
-
-def _types(tree: Any) -> Any:
-    leaves, treedef = jax.tree.flatten(tree)
-    return treedef, [(x.shape, x.dtype) for x in leaves]
 
 
 def _equations(jaxpr: Any) -> Iterator[Any]:
@@ -121,7 +116,7 @@ class Program:
 
         types = self._step.eval_shape(opt, is_healthy, batch(0))
         result = Result(opt, is_healthy, {k: jnp.zeros(capacity, x.dtype) for k, x in types.measures.items()})
-        if _types(types.opt) == _types(opt):
+        if signature(types.opt) == signature(opt):
             return jax.lax.fori_loop(0, count, advance, result)
         # Some transformations change the type of their state in the first step, which a loop's carry may not.
         return jax.lax.fori_loop(1, count, advance, advance(0, result))
