@@ -15,7 +15,8 @@ from jax import lax
 
 from nnlib.kernels import conv_plain
 from nnlib.kernels.arrays import one_batch_axis, trailing
-from nnlib.kernels.taps import MAX_TAPS, padded, scatter_taps, taps
+from nnlib.kernels.fusion import stored
+from nnlib.kernels.taps import MAX_TAPS, gather_taps, padded, scatter_taps, taps
 from nnlib.kernels.window import Window
 
 _SMALL_IMAGE = 16  # Positions. XLA's convolution is up to 40 times slower than patches on these.
@@ -44,7 +45,8 @@ def output(x: jax.Array, weight: jax.Array, geometry: Geometry) -> jax.Array:
     """Cross-correlate `x` with `weight`."""
     window, groups = geometry.window, geometry.groups
     if 1 < groups == x.shape[-1] == weight.shape[-1]:
-        terms = [tap * trailing(w, tap) for tap, w in zip(_taps(x, window), _per_tap(weight), strict=True)]
+        rows = jnp.unstack(one_batch_axis(weight, 1))
+        terms = [tap * trailing(w, tap) for tap, w in zip(_taps(x, window), rows, strict=True)]
         return sum(terms[1:], terms[0])
     if groups > 1:
         return _per_group(partial(_patch_output, window=window), x, weight, groups)
@@ -59,13 +61,12 @@ def input_gradient(y: jax.Array, weight: jax.Array, geometry: Geometry) -> jax.A
     count, features = math.prod(window.size), weight.shape[-2]
     from_patches = partial(_patch_input_gradient, window=window, lengths=lengths)
     if 1 < groups == weight.shape[-1] and features == 1:
-        y = lax.optimization_barrier(y)
-        return scatter_taps([y * trailing(w, y) for w in _per_tap(weight)], window, lengths)
+        rows = one_batch_axis(weight, 1)
+        return gather_taps(lambda tap, y: jnp.where(tap < 0, 0, y * rows[tap[..., 0]]), [y], window, lengths)
     if groups > 1:
         return _per_group(from_patches, y, weight, groups)
     strided = max(window.stride) > 1
-    cached = window.rank > 1 and math.prod(y.shape[:-1]) * count * features <= _CACHED_PATCHES
-    if geometry.suits_patches(len(y), features) or (count <= MAX_TAPS and (strided or cached)):
+    if geometry.suits_patches(len(y), features) or (count <= MAX_TAPS and strided):
         return from_patches(y, weight)
     if strided:
         return conv_plain.input_gradient(y, weight, window, groups, lengths)
@@ -80,7 +81,7 @@ def weight_gradient(x: jax.Array, y: jax.Array, geometry: Geometry) -> jax.Array
     """The transpose of `output` in its weight."""
     window, groups = geometry.window, geometry.groups
     if 1 < groups == x.shape[-1] == y.shape[-1]:
-        y = lax.optimization_barrier(y)
+        y = stored(y)
         return jnp.stack(_feature_sums([tap * y for tap in _taps(x, window)])).reshape(
             *window.size, 1, groups
         )
@@ -91,7 +92,7 @@ def weight_gradient(x: jax.Array, y: jax.Array, geometry: Geometry) -> jax.Array
     # Slide `y` over `x`, with the batch as the features. JAX's own rule says the same with another order of
     # axes, for which XLA has no fast code inside a loop: it is a hundred times slower in a `Stack`.
     sliding = Window(window.spatial(y), window.dilation, window.padding, window.stride)
-    gradient = _dense(jnp.swapaxes(x, 0, -1), jnp.moveaxis(y, 0, -2), sliding, geometry.sharded)
+    gradient = _dense(jnp.swapaxes(stored(x), 0, -1), jnp.moveaxis(y, 0, -2), sliding, geometry.sharded)
     return jnp.moveaxis(gradient[(slice(None), *map(slice, window.size))], 0, -2)
 
 
@@ -116,17 +117,15 @@ def _dense(x: jax.Array, weight: jax.Array, window: Window, sharded: bool) -> ja
 
 
 def _taps(x: jax.Array, window: Window) -> list[jax.Array]:
-    # Without the barrier, XLA recomputes the padding, and whatever produced `x`, for every tap.
-    return taps(lax.optimization_barrier(padded(x, window)), window._replace(padding="valid"))
+    return taps(stored(padded(x, window)), window._replace(padding="valid"))
 
 
 def _patches(x: jax.Array, window: Window) -> jax.Array:
     """A matrix with one row for each output position, which holds all that its window sees."""
     if math.prod(window.size) == 1:
         return one_batch_axis(taps(x, window)[0], 1)
-    if (
-        x.shape[-1] == 1
-    ):  # Whole planes copy faster than single values, and the product absorbs the transpose.
+    if x.shape[-1] == 1:
+        # Whole planes copy faster than single values, and the product absorbs the transpose.
         planes = jnp.stack(_taps(x, window))
         return lax.optimization_barrier(planes.reshape(len(planes), -1)).T
     if x.shape[-1] < 8:  # An axis at a time copies longer runs.
@@ -157,10 +156,6 @@ def _per_group(fn: partial[jax.Array], a: jax.Array, b: jax.Array, groups: int) 
     a, b = (array.reshape(*array.shape[:-1], groups, -1) for array in (a, b))
     results = jax.vmap(fn, out_axes=-2)(jnp.moveaxis(a, -2, 0), jnp.moveaxis(b, -2, 0))
     return results.reshape(*results.shape[:-2], -1)
-
-
-def _per_tap(weight: jax.Array) -> tuple[jax.Array, ...]:
-    return jnp.unstack(one_batch_axis(weight, 1))
 
 
 def _feature_sums(terms: list[jax.Array]) -> list[jax.Array]:

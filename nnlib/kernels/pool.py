@@ -11,8 +11,9 @@ import numpy as np
 from jax import lax
 
 from nnlib.kernels.arrays import compute_type, suits_cpu_forms, widened
+from nnlib.kernels.fusion import stored
 from nnlib.kernels.sharding import over_spatial_axes
-from nnlib.kernels.taps import MAX_TAPS, padded, taps
+from nnlib.kernels.taps import MAX_TAPS, gather_taps, padded, taps
 from nnlib.kernels.window import Window
 
 _FEW_TAPS = 9  # A larger window is quicker one axis at a time.
@@ -123,19 +124,24 @@ def _max_of_taps(x: jax.Array, window: Window) -> jax.Array:
 def _max_of_taps_jvp(window: Window, primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> Any:
     """The backward pass keeps only which tap won each window."""
     (x,), (dx,) = primals, tangents
-    y = _max_of_taps(x, window)
+    y = stored(_max_of_taps(x, window))
     best, *others = taps(x, window, _lowest(x))
     index_type = np.int8 if len(others) < 128 else np.int32
     winner = jnp.zeros_like(best, index_type)
     for index, tap in enumerate(others, 1):
         winner = jnp.where((tap > best) | (tap != tap), index, winner)
         best = lax.max(best, tap)
-    winner = lax.optimization_barrier(winner)
+    winner = stored(winner)
+
+    def backward(dy: jax.Array) -> jax.Array:
+        def term(tap: np.ndarray, dy: jax.Array, winner: jax.Array) -> jax.Array:
+            return jnp.where(winner == tap.astype(index_type), dy, 0)
+
+        return gather_taps(term, [dy, winner], window, window.spatial(x))
 
     if not window.size == window.stride == window.extent:
-        return y, reduce(
-            lax.add, [jnp.where(winner == index, tap, 0) for index, tap in enumerate(taps(dx, window))]
-        )
+        # Reverse mode transposes this again, which gives `backward` as it is written.
+        return y, jax.linear_transpose(backward, y)(dx)[0]
     # Where the windows are tiles, the transpose of this is a broadcast and not a sum of padded copies.
     tiles, axes = _tiles(dx, window), _tile_axes(window)
     return y, jnp.where(jnp.expand_dims(winner, axes) == _places(tiles, axes, index_type), tiles, 0).sum(axes)

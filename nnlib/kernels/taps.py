@@ -1,12 +1,15 @@
 """A sliding window as shifted slices ("taps") of its input, which XLA's CPU backend vectorises well."""
 
 import itertools
+from collections.abc import Callable
+from functools import reduce
 from typing import Any
 
 import jax
 import numpy as np
 from jax import lax
 
+from nnlib.kernels.fusion import stored
 from nnlib.kernels.window import Window
 
 MAX_TAPS = 64  # Each tap is an operation to compile.
@@ -48,3 +51,35 @@ def scatter_taps(values: list[jax.Array], window: Window, lengths: tuple[int, ..
         spread = [(a - lo, length - (a - lo) - (n - 1) * s - 1, s - 1) for a, (lo, _), n, s, length in axes]
         terms.append(lax.pad(value, np.zeros((), value.dtype), [(0, 0, 0)] * first + spread + [(0, 0, 0)]))
     return sum(terms[1:], terms[0])
+
+
+def gather_taps(
+    term: Callable[..., jax.Array], arrays: list[jax.Array], window: Window, lengths: tuple[int, ...]
+) -> jax.Array:
+    """`scatter_taps` of `term(tap, *arrays)` for each tap's number, in one loop that XLA vectorises.
+
+    Each input position reads the outputs that saw it. The positions within one stride read the same outputs
+    through different taps, so `tap` is an array that broadcasts over them, with -1 where there is none.
+    """
+    batch, features = arrays[0].shape[: -window.rank - 1], arrays[0].shape[-1]
+    counts = [-(-length // stride) for length, stride in zip(lengths, window.stride, strict=True)]
+    before = np.array(window.pads(lengths))[:, 0]
+    # Through a tap, output `t` sees the input `(t + shift) * stride + phase`.
+    shifts, phases = np.divmod(np.array(offsets(window)) - before, window.stride)
+    most, least = shifts.max(0), shifts.min(0)
+    margins = tuple(zip(most.tolist(), (counts - least - window.spatial(arrays[0])).tolist(), strict=True))
+    arrays = [stored(padded(x, window._replace(padding=margins))) for x in arrays]
+
+    def blocks(outer: Any, inner: Any) -> tuple[int, ...]:
+        return tuple(size for pair in np.broadcast(outer, inner) for size in map(int, pair))
+
+    terms = []
+    for shift in np.unique(shifts, axis=0):
+        (numbers,) = (shifts == shift).all(1).nonzero()
+        tap = np.full(window.stride, -1, np.int32)
+        tap[tuple(phases[numbers].T)] = numbers
+        seen = (..., *map(slice, most - shift, most - shift + counts), slice(None))
+        parts = [x[seen].reshape(*batch, *blocks(counts, 1), features) for x in arrays]
+        terms.append(term(tap.reshape(*[1] * len(batch), *blocks(1, window.stride), 1), *parts))
+    total = stored(reduce(lax.add, terms)).reshape(*batch, *np.multiply(counts, window.stride), features)
+    return total[(..., *map(slice, lengths), slice(None))]

@@ -1,0 +1,22 @@
+"""Telling XLA where to stop fusing.
+
+XLA repeats a cheap producer inside each of its consumers. That is a loss where the consumer reads an element many
+times or out of order, and a loop that grows too long is no longer vectorised.
+"""
+
+import jax
+from jax import lax
+from jax.experimental.xla_metadata import set_xla_metadata
+
+from nnlib.kernels.dispatch import tuned_for
+
+_barrier = jax.jit(lax.optimization_barrier)
+
+
+def stored(x: jax.Array) -> jax.Array:
+    """`x`, written to memory once before anything reads it."""
+    if jax.__version_info__ >= (0, 11) or not tuned_for("cpu"):
+        return lax.optimization_barrier(x)
+    # JAX 0.10 drops barriers before it fuses, but does not fuse across a call that it may not inline.
+    with set_xla_metadata(inlineable="false"):
+        return _barrier(x)
