@@ -8,10 +8,14 @@ import numpy as np
 
 from nnlib.core.cells import current_trace
 from nnlib.core.compare import show_array
+from nnlib.core.tasks import as_one_task
 
 _KEYS_SALT = 0x6B657973  # "keys": the same seed gives apply and Optimizer other streams
 
-fold_in = jax.jit(jax.random.fold_in)  # an eager call is several times quicker under jit
+
+@jax.jit  # an eager call is several times quicker under jit
+def fold_in(key: jax.Array, number: Any) -> jax.Array:
+    return as_one_task(lambda: jax.random.fold_in(key, number))
 
 
 class Keys:

@@ -1,14 +1,19 @@
 """Dropout and its masks."""
 
+import math
 from functools import partial
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from nnlib.kernels.arrays import compute_type, widened
+from nnlib.kernels.arrays import compute_type, suits_cpu_forms, widened
+from nnlib.kernels.fusion import stored
 from nnlib.kernels.random import random_bits
 from nnlib.kernels.sharding import joined, partitioned, spec_of, varying_axes
+
+# Elements. Fused with its hash, even so small a dropout looks costly enough to XLA to wake a second thread.
+_SMALL_MASK = 2**13
 
 
 def keep_mask(key: jax.Array, rate: float, shape: tuple[int, ...]) -> jax.Array:
@@ -29,10 +34,12 @@ def dropout(x: jax.Array, key: jax.Array, rate: float, shared_axes: tuple[int, .
     shared = {axis % x.ndim for axis in shared_axes}
     shape = tuple(1 if axis in shared else size for axis, size in enumerate(x.shape))
     scale = 1 / (1 - rate) if rate < 1 else 0.0
+    is_small = suits_cpu_forms(x) and math.prod(shape) <= _SMALL_MASK
 
     def drop(x: jax.Array, key: jax.Array) -> jax.Array:
         # Rounded to bfloat16, the scale would bias every activation.
         scaled = (widened(x) * scale).astype(compute_type(None, x))
-        return jnp.where(keep_mask(key, rate, shape), scaled, 0)
+        keep = keep_mask(key, rate, shape)
+        return jnp.where(stored(keep) if is_small else keep, scaled, 0)
 
     return partitioned(drop, joined(*spec_of(x)), x, key_per_shard(key, x))

@@ -15,6 +15,7 @@ from nnlib.core import All, Buffer, Filter, KeyLike, Param, as_key, check_untied
 from nnlib.core.filters import nothing_to_do
 from nnlib.core.keys import fold_in
 from nnlib.core.layout import MODULE
+from nnlib.core.tasks import as_one_task
 from nnlib.optim import scaling
 from nnlib.optim.advance import absorb, advance
 from nnlib.optim.checks import checked_grads, checked_model, checked_state
@@ -217,7 +218,8 @@ class Optimizer(Generic[M]):
         plan, key = self._plan, None
         scale = scaling.read(store) if scaling.is_on(plan.layout) else LossScale(scale=None)
         if "key" in plan.layout.specs:
-            key = fold_in(store["key"], store["count"] + scale.skipped)
+            key = as_one_task(lambda: fold_in(store.unpack("key"), store.unpack("count") + scale.skipped))
+        store.read_matrices(f"model.{path}" for path in plan.rule.shapes)
         fixed = {path: cast(store[f"model.{path}"], dtype) for path, dtype in plan.dtypes.items()}
         params = {path: fixed.pop(path) for path in plan.rule.shapes}
         buffers = {path: fixed.pop(path) for path, kind in plan.kinds.items() if kind is Buffer}

@@ -1,8 +1,9 @@
 """Named arrays stored in few buffers. JAX's dispatch costs time for each buffer, whatever its size."""
 
 import functools
+import itertools
 import math
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -11,6 +12,7 @@ from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from nnlib.core.sharding import constrain, is_known
+from nnlib.core.tasks import map_in_tasks
 
 LARGEST_PACKED = 1 << 14  # elements; copying a larger array in and out costs more than its own buffer does
 
@@ -103,21 +105,29 @@ class Layout:
 
         return join([stored(name) for name in names], batch)
 
-    def unpack(self, names: Bin, buffer: jax.Array) -> Arrays:
-        specs, parts = [self.specs[name] for name in names], [buffer]
-        if len(names) > 1:
-            parts = list(lax.split(buffer, [math.prod(s.stored_shape) for s in specs], buffer.ndim - 1))
-            parts = [lax.reshape(x, x.shape[:-1] + s.stored_shape) for x, s in zip(parts, specs, strict=True)]
-        return {
-            name: jax.random.wrap_key_data(lax.bitcast_convert_type(x, jnp.uint32), dtype=s.dtype)
-            if s.is_key
-            else x
-            for name, x, s in zip(names, parts, specs, strict=True)
-        }
+    def unpack(self, name: str, buffer: jax.Array) -> jax.Array:
+        """One array, from the buffer that holds it."""
+        spec, x = self.specs[name], buffer
+        if len(self.bin_of[name]) > 1:
+            x = lax.slice_in_dim(x, *self._spans[name], axis=-1)
+            x = lax.reshape(x, x.shape[:-1] + spec.stored_shape)
+        if spec.is_key:
+            return jax.random.wrap_key_data(lax.bitcast_convert_type(x, jnp.uint32), dtype=spec.dtype)
+        return x
+
+    @functools.cached_property
+    def _spans(self) -> dict[str, tuple[int, int]]:
+        spans: dict[str, tuple[int, int]] = {}
+        for names in self.bins:
+            ends = itertools.accumulate(
+                (math.prod(self.specs[name].stored_shape) for name in names), initial=0
+            )
+            spans.update(zip(names, itertools.pairwise(ends), strict=True))
+        return spans
 
 
 class Store:
-    """A layout with its buffers. It unpacks a buffer when an array in it is first read."""
+    """A layout with its buffers. It unpacks an array when it is first read."""
 
     def __init__(self, layout: Layout, buffers: Sequence[Any]) -> None:
         self.layout = layout
@@ -126,9 +136,18 @@ class Store:
 
     def __getitem__(self, name: str) -> jax.Array:
         if name not in self._read:
-            names = self.layout.bin_of[name]
-            self._read.update(self.layout.unpack(names, self.buffers[names]))
+            self._read[name] = self.unpack(name)
         return self._read[name]
+
+    def unpack(self, name: str) -> jax.Array:
+        """An array that is not remembered, so that it may belong to an inner trace."""
+        return self.layout.unpack(name, self.buffers[self.layout.bin_of[name]])
+
+    def read_matrices(self, names: Iterable[str]) -> None:
+        """Unpack ahead those that XLA will copy out. A vector's slice it fuses into the operation that reads it."""
+        layout = self.layout
+        packed = [name for name in names if len(layout.bin_of[name]) > 1 < len(layout.specs[name].shape)]
+        self._read.update(zip(packed, map_in_tasks(self.unpack, packed), strict=True))
 
     @functools.cached_property
     def batch(self) -> tuple[int, ...]:
