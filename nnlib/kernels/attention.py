@@ -182,7 +182,7 @@ def _banded(
         bands.append(_in_blocks(q[..., rows, :], k[..., seen, :], v[..., seen, :], part, rng, rate))
     mixed, total = (jnp.concatenate(parts, -2) for parts in zip(*bands, strict=True))
     mixed, total = costly((mixed, total))
-    return mixed / jnp.where(total == 0, 1, total)
+    return mixed * (1 / jnp.where(total == 0, 1, total))  # one division for each row
 
 
 def _cut(x: jax.Array, rows: slice, columns: slice) -> jax.Array:

@@ -12,6 +12,7 @@ from jax.typing import DTypeLike
 
 from nnlib.kernels.arrays import compute_type, one_batch_axis, trailing
 from nnlib.kernels.dispatch import tuned_for
+from nnlib.kernels.matmul import weight_gradient
 from nnlib.kernels.sharding import joined, partitioned, spec_of, vary_alike
 
 # Tokens whose logits are held at once. A block must outweigh a pass over the weight's gradient.
@@ -91,10 +92,9 @@ def _total_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, Any]:
 
     def step(sums: Any, block: Any) -> Any:
         losses, slope = _losses(weight, bias, *block)
-        product = partial(jnp.einsum, preferred_element_type=wide)
         narrow = slope.astype(weight.dtype)
-        sums = sums[0] + product("tf,tc->fc", block[0], narrow), sums[1] + slope.sum(0)
-        return sums, (losses.sum(), product("tc,fc->tf", narrow, weight))
+        sums = sums[0] + weight_gradient(block[0], narrow, wide), sums[1] + slope.sum(0)
+        return sums, (losses.sum(), jnp.matmul(narrow, weight.T, preferred_element_type=wide))
 
     zeros = jnp.zeros_like(weight, wide), jnp.zeros_like(bias, wide)
     sums, (losses, for_x) = lax.scan(jax.checkpoint(step, prevent_cse=False), zeros, blocks)

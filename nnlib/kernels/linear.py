@@ -3,11 +3,11 @@
 from functools import partial
 
 import jax
-import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from nnlib.kernels.arrays import compute_type, one_batch_axis, trailing
 from nnlib.kernels.dispatch import tuned_for
+from nnlib.kernels.matmul import matmul
 from nnlib.kernels.sharding import joined, partitioned, spec_of
 
 
@@ -21,7 +21,7 @@ def linear(
     def product(x: jax.Array, weight: jax.Array, bias: jax.Array | None) -> jax.Array:
         # With several batch axes, XLA's CPU backend copies both operands of the weight's gradient.
         rows = one_batch_axis(x, 1) if tuned_for("cpu") else x
-        y = jnp.matmul(rows.astype(dtype), weight.astype(dtype))
+        y = matmul(rows.astype(dtype), weight.astype(dtype))
         if bias is not None:
             y = y + trailing(bias, y)
         return y.reshape(*x.shape[:-1], weight.shape[-1])
