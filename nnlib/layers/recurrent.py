@@ -10,7 +10,8 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from nnlib.core import KeyLike, Keys, Module, label
-from nnlib.kernels.recurrent import State, Weights, cell_step, recurrence
+from nnlib.kernels.gates import State
+from nnlib.kernels.recurrent import Weights, cell_step, recurrence
 from nnlib.layers.common import (
     Initializer,
     check_choice,
