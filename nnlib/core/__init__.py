@@ -9,13 +9,13 @@ from nnlib.core.filters import Filter as Filter
 from nnlib.core.filters import select as select
 from nnlib.core.filters import select_modules as select_modules
 from nnlib.core.graph import check_untied as check_untied
-from nnlib.core.graph import label as label
 from nnlib.core.graph import walk as walk
 from nnlib.core.keys import KeyLike as KeyLike
 from nnlib.core.keys import Keys
 from nnlib.core.keys import as_key as as_key
 from nnlib.core.kinds import Buffer, Frozen, Param
 from nnlib.core.module import Module
+from nnlib.core.naming import label as label
 from nnlib.core.sharding import shard
 from nnlib.core.static import fingerprint as fingerprint
 from nnlib.core.surgery import map_modules, replace

@@ -9,10 +9,11 @@ import jax
 
 from nnlib.core.cells import BORN_IN_CALL, NO_CALL, RAW_TRANSFORM, Cell, running, scope
 from nnlib.core.compare import first_difference
-from nnlib.core.graph import caller, label, rebuild, walk
+from nnlib.core.graph import rebuild, walk
 from nnlib.core.keys import KeyLike, as_key, fold_in
 from nnlib.core.layout import MODULE, Node, attach, join
 from nnlib.core.module import write_buffer
+from nnlib.core.naming import caller, label
 
 T = TypeVar("T")
 M = TypeVar("M")

@@ -11,11 +11,14 @@ from nnlib.core.kinds import ARRAY_TYPES
 from nnlib.core.layout import MODULE, STATIC, dotted, is_item, join, show_static
 
 
+def show_type(x: Any) -> str:
+    """Such as `float32[3,4]`."""
+    return f"{x.dtype}[{','.join(map(str, x.shape))}]"
+
+
 def show_array(x: Any) -> str:
-    """An array's type, such as `float32[3,4]`. Other leaves, such as shardings, show as themselves."""
-    if isinstance(x, ARRAY_TYPES):
-        return f"{x.dtype}[{','.join(map(str, x.shape))}]"
-    return show_static(x)
+    """An array's type. Other leaves, such as shardings, show as themselves."""
+    return show_type(x) if isinstance(x, ARRAY_TYPES) else show_static(x)
 
 
 def show_paths(paths: Iterable[str], most: int = 8) -> str:

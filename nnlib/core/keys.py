@@ -8,6 +8,7 @@ import numpy as np
 
 from nnlib.core.cells import current_trace
 from nnlib.core.compare import show_array
+from nnlib.core.kinds import is_key
 from nnlib.core.tasks import as_one_task
 
 _KEYS_SALT = 0x6B657973  # "keys": the same seed gives apply and Optimizer other streams
@@ -57,7 +58,7 @@ def as_key(key: KeyLike) -> jax.Array:
         return fold_in(seeded, np.uint32(high % 2**32)) if high else seeded
     array: Any = key
     if isinstance(key, jax.Array | np.ndarray):
-        if key.shape == () and jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key):
+        if key.shape == () and is_key(key.dtype):
             return array
         if key.shape == () and jax.dtypes.issubdtype(key.dtype, jnp.integer):
             return jax.random.key(array)

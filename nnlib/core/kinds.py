@@ -91,6 +91,23 @@ def is_inexact(x: Any) -> bool:
     return jax.dtypes.issubdtype(x.dtype, jnp.inexact)
 
 
+def is_key(dtype: Any) -> bool:
+    return not isinstance(dtype, np.dtype) and jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)
+
+
+def is_concrete(x: Any) -> bool:
+    """Whether `x` is a JAX array and no tracer."""
+    return isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer)
+
+
+def is_donated(x: Any) -> bool:
+    return is_concrete(x) and x.is_deleted()
+
+
+def has_values(x: Any) -> bool:
+    return is_concrete(x) and not x.is_deleted()
+
+
 def as_array(x: Any) -> Any:
     """`x` as a JAX array without a weak type, which would change on the first update and retrace the step."""
     if isinstance(x, jax.ShapeDtypeStruct):

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from nnlib.core import pytree
 from nnlib.core.cells import BORN_IN_CALL, NO_CALL, RAW_TRANSFORM, running
 from nnlib.core.compare import first_difference
-from nnlib.core.graph import check_untied, label, path_of, walk
+from nnlib.core.graph import check_untied, walk
 from nnlib.core.kinds import ARRAY_TYPES, Buffer, Kind, as_array, is_inexact, take_mark
 from nnlib.core.layout import (
     STATIC,
@@ -28,6 +28,7 @@ from nnlib.core.layout import (
     items,
     join,
 )
+from nnlib.core.naming import label, path_of
 from nnlib.core.readonly import lock
 from nnlib.core.text import show_module
 

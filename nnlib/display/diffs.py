@@ -8,6 +8,7 @@ import numpy as np
 
 from nnlib.core import Module, state
 from nnlib.core.compare import differences
+from nnlib.core.kinds import is_key
 from nnlib.display.outline import abridge, sharding_of
 from nnlib.display.table import Table
 from nnlib.display.views import optimizer_parts, show_sharding
@@ -75,7 +76,7 @@ def _array_differences(x: Any, y: Any, values: bool) -> Iterator[tuple[str, str]
     elif all(places) and all(isinstance(z, jax.Array) for z in pair) and x.committed != y.committed:
         yield _both(["committed to its device" if z.committed else "uncommitted" for z in pair])
     if values and all(isinstance(z, jax.Array | np.ndarray) for z in pair):
-        x, y = (np.asarray(jax.random.key_data(z) if _is_key(z) else z) for z in pair)
+        x, y = (np.asarray(jax.random.key_data(z) if is_key(z.dtype) else z) for z in pair)
         unequal = (x != y) & ((x == x) | (y == y))  # NaN equals NaN
         if unequal.any():
             gap = np.abs(x[unequal].astype(np.complex128) - y[unequal].astype(np.complex128)).max()
@@ -84,7 +85,3 @@ def _array_differences(x: Any, y: Any, values: bool) -> Iterator[tuple[str, str]
 
 def _both(texts: list[str]) -> tuple[str, str]:
     return texts[0], texts[1]
-
-
-def _is_key(x: Any) -> bool:
-    return jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)

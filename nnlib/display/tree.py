@@ -15,10 +15,10 @@ from treescope import rendering_parts as parts
 
 from nnlib.core import Frozen, Module, Param, walk
 from nnlib.core.compare import show_array
-from nnlib.core.kinds import Kind
+from nnlib.core.kinds import Kind, has_values, is_donated
 from nnlib.core.layout import MODULE, STATIC, show_static
 from nnlib.display import outline
-from nnlib.display.views import has_values, optimizer_parts, show_sharding
+from nnlib.display.views import optimizer_parts, show_sharding
 from nnlib.optim.named import to_arrays
 
 # These bound the time to build a view and the size of the page, whatever the size of the model.
@@ -39,9 +39,7 @@ def to_html(tree: Any) -> str:
 
 def render(tree: Any) -> Any:
     """A module or an Optimizer as a treescope part."""
-    with warnings.catch_warnings(
-        action="ignore", category=DeprecationWarning
-    ):  # it reads all of NumPy's names
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # it reads all NumPy's names
         treescope.type_registries.update_registries_for_imports()
     if isinstance(tree, Module):
         return _View(tree).node(0)
@@ -143,8 +141,7 @@ class _View:
             label.append(parts.abbreviation_color(parts.text(" " + show_sharding(sharding))))
         label.append(parts.build_copy_button(path))
         if not has_values(x):
-            is_donated = isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer)
-            return parts.siblings(*label, parts.error_color(parts.text(" donated" * is_donated)))
+            return parts.siblings(*label, parts.error_color(parts.text(" donated" * is_donated(x))))
         is_real = any(jnp.issubdtype(x.dtype, t) for t in (jnp.floating, jnp.integer, jnp.bool_))
         if not is_real or not x.size or self.drawn == _MOST_DRAWN:
             return parts.siblings(*label)

@@ -23,11 +23,6 @@ def optimizer_parts(opt: Optimizer[Any], *, values: bool) -> dict[str, Any]:
     return parts | {"model": with_state(abstract.model, parts["model"])}
 
 
-def has_values(x: Any) -> bool:
-    """Whether `x` is a JAX array that is neither traced nor donated."""
-    return isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer) and not x.is_deleted()
-
-
 def show_sharding(sharding: Any) -> str:
     """Such as `P('data', None) on data=4, model=2`."""
     if isinstance(sharding, jax.sharding.NamedSharding):

@@ -110,9 +110,8 @@ class Checkpoints:
                 continue
             for path, reason in damaged.items():
                 warnings.warn(f"{reason} Resuming from step {step}.", stacklevel=2)
-                path.replace(
-                    f"{path}.damaged"
-                )  # or it would count as one of the last, in a whole file's place
+                # Under its own name it would count as one of the last, in a whole file's place.
+                path.replace(f"{path}.damaged")
             return tree, step
         if damaged:
             raise DamagedFileError(f"No checkpoint in the folder is whole. {next(iter(damaged.values()))}")

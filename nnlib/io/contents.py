@@ -9,7 +9,7 @@ import jax
 
 from nnlib.core import Module, walk
 from nnlib.core.graph import Entry, arrays
-from nnlib.core.kinds import ARRAY_TYPES, Kind
+from nnlib.core.kinds import ARRAY_TYPES, Kind, is_donated
 from nnlib.core.layout import dotted, is_node, join, show_static
 from nnlib.optim import Optimizer
 from nnlib.optim.named import from_arrays, to_arrays
@@ -21,10 +21,6 @@ def _is_root(x: Any) -> bool:
 
 def _is_code(x: Any) -> bool:
     return inspect.isroutine(x) or isinstance(x, functools.partial) or hasattr(x, "__wrapped__")
-
-
-def is_donated(x: Any) -> bool:
-    return isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer) and x.is_deleted()
 
 
 def _model_of(root: Any) -> Any:

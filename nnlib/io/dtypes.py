@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from nnlib.core.kinds import is_key
+
 _CODES = {
     "BOOL": "bool",
     "U8": "uint8",
@@ -35,10 +37,6 @@ BY_NAME = {np.dtype(t).name: np.dtype(t) for t in vars(jnp).values() if isinstan
 
 _KEY = "key:"
 _ALIGNMENT = 64
-
-
-def is_key(dtype: Any) -> bool:
-    return not isinstance(dtype, np.dtype) and jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)
 
 
 def can_cast(source: Any, target: Any) -> bool:

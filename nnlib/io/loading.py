@@ -1,7 +1,6 @@
 """Reading a file into a tree."""
 
 import contextlib
-import os
 from collections.abc import Mapping
 from typing import Any, TypeVar, overload
 
@@ -18,12 +17,6 @@ from nnlib.io.rebuild import FAULTS, Rebuilder, from_config
 from nnlib.io.tensors import PathLike, TensorFile
 
 T = TypeVar("T")
-
-
-def _open(path: PathLike) -> TensorFile:
-    if not isinstance(path, str | os.PathLike):
-        raise TypeError(f"The file's path comes first, but got a {type(path).__name__}.")
-    return TensorFile(path)
 
 
 def _strings(file: TensorFile, name: str, empty: Any) -> Any:
@@ -153,7 +146,7 @@ def load(path: PathLike, like: Any = None, *, classes: Classes = (), at: str = "
     ...     nn.load(f"{folder}/run.safetensors", {"net": nn.Linear(2, 3, key=1), "epoch": 0})["epoch"]
     7
     """
-    with _open(path) as file:
+    with TensorFile(path) as file:
         if like is None:
             classes = classes if isinstance(classes, Mapping) or callable(classes) else list(classes)
             like = _described(file, classes, at)
@@ -174,7 +167,7 @@ def load_partial(path: PathLike, like: T, *, at: str = "", cast: bool = False) -
     >>> skipped
     Skipped(missing=['bias'], extra=[], mismatched={})
     """
-    with _open(path) as file:
+    with TensorFile(path) as file:
         return _fill(file, like, at=at, cast=cast, strict=False)
 
 
@@ -187,5 +180,5 @@ def read_metadata(path: PathLike) -> dict[str, Any]:
     ...     nn.read_metadata(f"{folder}/net.safetensors")
     {'loss': 0.25}
     """
-    with _open(path) as file:
+    with TensorFile(path) as file:
         return file.note("metadata", {}) if file.is_ours else file.metadata

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
+from nnlib.core.compare import show_type
 from nnlib.core.layout import join
 from nnlib.io.dtypes import can_cast
 from nnlib.io.limits import MAX_DEPTH
@@ -24,10 +25,6 @@ class Skipped(NamedTuple):
         mismatched = [f"\n    {path}: {why}" for path, why in self.mismatched.items()]
         parts = (("missing", self.missing, ", "), ("extra", self.extra, ", "), ("mismatched", mismatched, ""))
         return "".join(f"\n  {what} ({len(xs)}): {comma.join(xs)}" for what, xs, comma in parts if xs)
-
-
-def show_type(x: Any) -> str:
-    return f"{x.dtype}[{','.join(map(str, x.shape))}]"
 
 
 def _difference(stored: Any, wanted: Any, cast: bool) -> str | None:

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jax.sharding import AbstractMesh, NamedSharding
 
-from nnlib.io.dtypes import is_key
+from nnlib.core.kinds import is_key
 
 
 def check_width(path: str, like: Any) -> None:

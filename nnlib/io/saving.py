@@ -1,16 +1,16 @@
 """Writing a tree to one file."""
 
-import os
 from collections.abc import Mapping
 from typing import Any
 
 import jax
 import numpy as np
 
-from nnlib.io.contents import Contents, is_donated
+from nnlib.core.kinds import is_donated
+from nnlib.io.contents import Contents
 from nnlib.io.describe import Describer, to_config
 from nnlib.io.dtypes import dtype_name
-from nnlib.io.tensors import PathLike, write_tensors
+from nnlib.io.tensors import PathLike, check_path, write_tensors
 
 
 def _json_value(x: Any, place: str) -> Any:
@@ -79,8 +79,7 @@ def save(path: PathLike, tree: Any, *, metadata: Mapping[str, Any] | None = None
 
 def save_with_notes(path: PathLike, tree: Any, metadata: Any, notes: Mapping[str, Any]) -> None:
     """`save`, with more of nnlib's own entries in the header."""
-    if not isinstance(path, str | os.PathLike):
-        raise TypeError(f"nn.save takes the path first, then the tree, but got a {type(path).__name__}.")
+    check_path(path)
     if not isinstance(metadata, Mapping | None):
         raise TypeError(f"`metadata` is a dict, but got a {type(metadata).__name__}.")
     contents = Contents(tree)

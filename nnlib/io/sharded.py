@@ -9,19 +9,19 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding
 
-from nnlib.io.contents import Contents, is_donated
-from nnlib.io.dtypes import dtype_name, is_key, named_dtype, storage
+from nnlib.core.kinds import is_donated, is_key
+from nnlib.io.contents import Contents
+from nnlib.io.dtypes import dtype_name, named_dtype, storage
 from nnlib.io.matching import match, seen_path
 from nnlib.io.placing import check_width
-from nnlib.io.tensors import PathLike
+from nnlib.io.tensors import PathLike, check_path
 
 T = TypeVar("T")
 
 
 def _orbax(path: PathLike) -> tuple[Any, Any]:
     """Orbax, and `path` as it takes one."""
-    if not isinstance(path, str | os.PathLike):
-        raise TypeError(f"The checkpoint's path comes first, but got a {type(path).__name__}.")
+    check_path(path)
     try:
         import orbax.checkpoint as ocp
         from etils import epath

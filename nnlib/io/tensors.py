@@ -15,17 +15,9 @@ from typing import Any, BinaryIO, NamedTuple, Self
 import numpy as np
 import xxhash
 
+from nnlib.core.kinds import is_key
 from nnlib.io.atomic import replacing, start_flush
-from nnlib.io.dtypes import (
-    BY_CODE,
-    CODE_OF,
-    aligned_bytes,
-    dtype_name,
-    is_key,
-    named_dtype,
-    storage,
-    to_bytes,
-)
+from nnlib.io.dtypes import BY_CODE, CODE_OF, aligned_bytes, dtype_name, named_dtype, storage, to_bytes
 
 PathLike = str | os.PathLike[str]
 
@@ -49,6 +41,11 @@ class Tensor(NamedTuple):
     start: int
     size: int
     checksum: str | None = None
+
+
+def check_path(path: Any) -> None:
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"The path comes first, then the tree, but got a {type(path).__name__}.")
 
 
 def compact_json(value: Any) -> str:
@@ -127,6 +124,7 @@ class TensorFile:
     """An open safetensors file, ours or another tool's, whose header has been checked against its size."""
 
     def __init__(self, path: PathLike) -> None:
+        check_path(path)
         self.path = os.fspath(path)
         self._file = open(self.path, "rb", buffering=0)  # noqa: SIM115
         self._lock = threading.Lock()

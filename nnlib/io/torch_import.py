@@ -7,11 +7,12 @@ from typing import Any, TypeVar
 import numpy as np
 
 from nnlib.core import walk, with_state
+from nnlib.core.compare import show_type
 from nnlib.core.graph import Entry
 from nnlib.core.kinds import Kind
 from nnlib.core.layout import join
 from nnlib.io.dtypes import aligned_bytes, can_cast, named_dtype
-from nnlib.io.matching import Skipped, show_type
+from nnlib.io.matching import Skipped
 from nnlib.io.placing import check_width, place
 from nnlib.io.torch_layouts import INDEX, Source, sources_in
 from nnlib.layers.norm import BatchNorm

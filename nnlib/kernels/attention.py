@@ -227,20 +227,3 @@ def _cudnn_applies(q: jax.Array, k: jax.Array) -> bool:
 def _cudnn(q: jax.Array, k: jax.Array, v: jax.Array, causal: bool) -> jax.Array:
     q, k, v = (x.reshape(-1, *x.shape[-3:]).swapaxes(1, 2) for x in (q, k, v))
     return jax.nn.dot_product_attention(q, k, v, is_causal=causal, implementation="cudnn").swapaxes(1, 2)
-
-
-@jax.jit
-def append(cache: tuple[jax.Array, ...], new: tuple[jax.Array, ...], length: jax.Array) -> Any:
-    """The cache's (keys, values, mask) with `new` written from `length` on. If that does not fit, as they were."""
-
-    def write(old: jax.Array, part: jax.Array, length: jax.Array, axis: int) -> jax.Array:
-        fits = length + part.shape[axis] <= old.shape[axis]
-        there = lax.dynamic_slice_in_dim(old, length, part.shape[axis], axis)
-        return lax.dynamic_update_slice_in_dim(
-            old, jnp.where(fits, part.astype(old.dtype), there), length, axis
-        )
-
-    return tuple(
-        partitioned(partial(write, axis=old.ndim - back), joined(*spec_of(old)), old, part, length)
-        for old, part, back in zip(cache, new, (2, 2, 1), strict=True)
-    )

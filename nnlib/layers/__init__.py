@@ -2,7 +2,8 @@
 
 from nnlib.layers.activation import GELU, PReLU
 from nnlib.layers.adapters import LoRA, SpectralNorm, WeightNorm, merge_lora
-from nnlib.layers.attention import KeyValueCache, MultiHeadAttention
+from nnlib.layers.attention import MultiHeadAttention
+from nnlib.layers.cache import KeyValueCache
 from nnlib.layers.conv import Conv, ConvTranspose
 from nnlib.layers.decoding import with_cache, without_cache
 from nnlib.layers.dropout import ChannelDropout, Dropout, StochasticDepth

@@ -6,17 +6,8 @@ from jax.typing import DTypeLike
 
 from nnlib.core import Module
 from nnlib.kernels.activation import gelu, gelu_tanh, prelu
-from nnlib.layers.common import (
-    check_choice,
-    check_dtype,
-    check_input,
-    check_number,
-    check_size,
-    constant,
-    weight_shape,
-)
-
-__all__ = ["GELU", "PReLU"]
+from nnlib.layers.checks import check_choice, check_dtype, check_input, check_number, check_size, weight_shape
+from nnlib.layers.initial import constant
 
 
 class GELU(Module):

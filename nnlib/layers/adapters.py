@@ -24,12 +24,11 @@ from nnlib.core import (
 from nnlib.kernels.arrays import compute_type
 from nnlib.kernels.linear import linear
 from nnlib.kernels.weights import add_low_rank, slice_norms, spectral_norm, with_norms
-from nnlib.layers.common import check_number, check_size, constant, normal, parameter, uniform
+from nnlib.layers.checks import check_number, check_size
 from nnlib.layers.conv import ConvTranspose
 from nnlib.layers.dropout import Dropout
+from nnlib.layers.initial import constant, normal, parameter, uniform
 from nnlib.layers.linear import Embedding, Linear
-
-__all__ = ["LoRA", "SpectralNorm", "WeightNorm", "merge_lora"]
 
 T = TypeVar("T")
 

@@ -9,20 +9,17 @@ from jax.typing import DTypeLike
 
 from nnlib.core import KeyLike, Module, label
 from nnlib.kernels.conv import conv, conv_transpose, transposed_lengths
-from nnlib.layers.common import (
-    Initializer,
+from nnlib.layers.checks import (
     check_choice,
     check_dtype,
     check_groups,
     check_input,
     check_size,
     check_sizes,
-    weight_and_bias,
     weight_shape,
 )
+from nnlib.layers.initial import Initializer, weight_and_bias
 from nnlib.layers.windows import Padding, Sizes, layer_window, make_window, window_over
-
-__all__ = ["Conv", "ConvTranspose"]
 
 
 class Conv(Module):

@@ -7,11 +7,10 @@ from jax.typing import DTypeLike
 
 from nnlib.core import Filter, Module, map_modules, replace, select_modules, state, walk
 from nnlib.kernels.arrays import compute_type
-from nnlib.layers.attention import KeyValueCache, MultiHeadAttention
+from nnlib.layers.attention import MultiHeadAttention
+from nnlib.layers.cache import KeyValueCache
 from nnlib.layers.positions import LearnedPositions, SinusoidalPositions
 from nnlib.layers.transformer import TransformerBlock
-
-__all__ = ["with_cache", "without_cache"]
 
 T = TypeVar("T")
 _POSITIONS = (LearnedPositions, SinusoidalPositions)

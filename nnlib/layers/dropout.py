@@ -6,9 +6,7 @@ import jax
 
 from nnlib.core import Module, next_key
 from nnlib.kernels.dropout import dropout
-from nnlib.layers.common import check_input, check_number, check_size
-
-__all__ = ["ChannelDropout", "Dropout", "StochasticDepth"]
+from nnlib.layers.checks import check_input, check_number, check_size
 
 
 class Dropout(Module):

@@ -9,16 +9,8 @@ from jax.typing import DTypeLike
 
 from nnlib.core import KeyLike, Module, label
 from nnlib.kernels.einsum import Axes, einsum, parse
-from nnlib.layers.common import (
-    Initializer,
-    check_dtype,
-    check_input,
-    check_size,
-    weight_and_bias,
-    weight_shape,
-)
-
-__all__ = ["Einsum"]
+from nnlib.layers.checks import check_dtype, check_input, check_size, weight_shape
+from nnlib.layers.initial import Initializer, weight_and_bias
 
 
 class Einsum(Module):

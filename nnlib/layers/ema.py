@@ -9,9 +9,7 @@ import jax.numpy as jnp
 from nnlib.core import Buffer, Filter, Module, Param, label, state, with_state
 from nnlib.core.compare import show_paths
 from nnlib.kernels.arrays import widened
-from nnlib.layers.common import check_choice, check_number
-
-__all__ = ["EMA"]
+from nnlib.layers.checks import check_choice, check_number
 
 T = TypeVar("T")
 Arrays = dict[str, jax.Array]

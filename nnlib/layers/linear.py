@@ -7,19 +7,8 @@ from jax.typing import DTypeLike
 
 from nnlib.core import KeyLike, Keys, Module, label
 from nnlib.kernels.linear import embedding, linear, linear_transposed
-from nnlib.layers.common import (
-    Initializer,
-    check_dtype,
-    check_input,
-    check_size,
-    is_readable,
-    normal,
-    parameter,
-    weight_and_bias,
-    weight_shape,
-)
-
-__all__ = ["Embedding", "Linear"]
+from nnlib.layers.checks import check_dtype, check_input, check_size, is_readable, weight_shape
+from nnlib.layers.initial import Initializer, normal, parameter, weight_and_bias
 
 
 class Linear(Module):

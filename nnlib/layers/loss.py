@@ -6,8 +6,6 @@ from jax.typing import DTypeLike
 
 from nnlib.kernels import cross_entropy
 
-__all__ = ["linear_cross_entropy"]
-
 
 def linear_cross_entropy(
     x: jax.Array,

@@ -9,9 +9,7 @@ from jax.typing import ArrayLike
 
 from nnlib.core import Buffer, Module, label
 from nnlib.kernels.moments import accumulate
-from nnlib.layers.common import check_input, check_number
-
-__all__ = ["Accuracy", "Mean", "Variance"]
+from nnlib.layers.checks import check_input, check_number
 
 
 class Mean(Module):

@@ -10,18 +10,16 @@ from jax.typing import DTypeLike
 
 from nnlib.core import Buffer, Module, label
 from nnlib.kernels.norm import batch_norm, batch_norm_eval, group_norm, layer_norm, rms_norm
-from nnlib.layers.common import (
+from nnlib.layers.checks import (
     check_dtype,
     check_groups,
     check_input,
     check_number,
     check_size,
     check_sizes,
-    constant,
     weight_shape,
 )
-
-__all__ = ["BatchNorm", "GroupNorm", "InstanceNorm", "LayerNorm", "RMSNorm"]
+from nnlib.layers.initial import constant
 
 
 class LayerNorm(Module):

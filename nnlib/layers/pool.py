@@ -7,10 +7,8 @@ import jax
 from nnlib.core import Module, label
 from nnlib.kernels.pool import adaptive_avg_pool, adaptive_max_pool, avg_pool, max_pool
 from nnlib.kernels.window import Window
-from nnlib.layers.common import check_input, check_sizes
+from nnlib.layers.checks import check_input, check_sizes
 from nnlib.layers.windows import Padding, Sizes, make_window, window_over
-
-__all__ = ["AdaptiveAvgPool", "AdaptiveMaxPool", "AvgPool", "MaxPool"]
 
 
 class MaxPool(Module):

@@ -10,19 +10,9 @@ from nnlib.core import KeyLike, Keys, Module, label
 from nnlib.kernels.arrays import compute_type
 from nnlib.kernels.linear import embedding
 from nnlib.kernels.positions import add_rows, add_sinusoids, token_positions
-from nnlib.layers.common import (
-    Initializer,
-    check_dtype,
-    check_input,
-    check_number,
-    check_size,
-    normal,
-    parameter,
-    weight_shape,
-)
+from nnlib.layers.checks import check_dtype, check_input, check_number, check_size, weight_shape
+from nnlib.layers.initial import Initializer, normal, parameter
 from nnlib.layers.tokens import check_cached_batch, check_key_mask, check_positions
-
-__all__ = ["LearnedPositions", "SinusoidalPositions"]
 
 
 class SinusoidalPositions(Module):

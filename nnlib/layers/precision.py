@@ -10,8 +10,6 @@ from nnlib.core.filters import nothing_to_do
 from nnlib.core.graph import rebuild
 from nnlib.core.layout import Layout, build
 
-__all__ = ["mixed_precision"]
-
 T = TypeVar("T")
 
 

@@ -12,18 +12,9 @@ from jax.typing import DTypeLike
 from nnlib.core import KeyLike, Keys, Module, label
 from nnlib.kernels.gates import State
 from nnlib.kernels.recurrent import Weights, cell_step, recurrence
-from nnlib.layers.common import (
-    Initializer,
-    check_choice,
-    check_dtype,
-    check_input,
-    check_size,
-    is_readable,
-    weight_and_bias,
-)
+from nnlib.layers.checks import check_choice, check_dtype, check_input, check_size, is_readable, weight_shape
+from nnlib.layers.initial import Initializer, weight_and_bias
 from nnlib.layers.tokens import check_kind
-
-__all__ = ["GRU", "LSTM", "RNN", "GRUCell", "LSTMCell", "LSTMState", "RNNCell"]
 
 
 class LSTMState(NamedTuple):
@@ -216,11 +207,7 @@ def _kind(cell: Module) -> str:
 
 
 def _weights(cell: _Cell) -> Weights:
-    if cell.weight_hh.ndim != 2:
-        raise ValueError(
-            f"{label(cell)} needs weights with 2 axes, but has {cell.weight_hh.shape}. "
-            "Call an ensemble or a stack of layers through jax.vmap or nn.vmap."
-        )
+    weight_shape(cell, 2, "weight_hh")
     return Weights(cell.weight_ih, cell.weight_hh, cell.bias_ih, cell.bias_hh)
 
 

@@ -6,9 +6,7 @@ import jax
 
 from nnlib.core import Module, label
 from nnlib.kernels.resize import resize
-from nnlib.layers.common import check_choice, check_input, check_sizes
-
-__all__ = ["Upsample"]
+from nnlib.layers.checks import check_choice, check_input, check_sizes
 
 
 class Upsample(Module):

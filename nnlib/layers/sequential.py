@@ -9,11 +9,10 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from nnlib.core import KeyLike, Keys, Module, label
-from nnlib.layers.common import Initializer, check_number, check_size
+from nnlib.layers.checks import check_number, check_size
 from nnlib.layers.dropout import Dropout
+from nnlib.layers.initial import Initializer
 from nnlib.layers.linear import Linear
-
-__all__ = ["MLP", "Sequential"]
 
 # Called eagerly, these run through Python and take ten times as long as a small `Linear`.
 _JITTED = {id(fn): jax.jit(fn) for fn in (jax.nn.relu, jax.nn.relu6, jax.nn.gelu, jax.nn.softmax)}

@@ -11,8 +11,6 @@ from nnlib.core.sharding import axes_of
 from nnlib.layers.attention import MultiHeadAttention
 from nnlib.layers.transformer import FeedForward
 
-__all__ = ["bytes_per_device", "data_parallel", "fsdp", "tensor_parallel"]
-
 Axis = str | tuple[str, ...]
 
 _NEGLIGIBLE = 1 << 14  # elements; to gather a smaller vector costs more than to keep it everywhere

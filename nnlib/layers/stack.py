@@ -13,8 +13,6 @@ from nnlib.core.stacking import stack_modules, unstack_module
 from nnlib.transforms import remat, scan
 from nnlib.transforms.effects import is_idle
 
-__all__ = ["Stack", "unstack"]
-
 
 class Stack(Module):
     """`x = layer(x, *args, **kwargs)` for each of `layers` in turn, traced once at any depth.

@@ -12,13 +12,12 @@ from nnlib.core import KeyLike, Keys, Module, label
 from nnlib.kernels.recompute import keeping_products, recomputing_pays
 from nnlib.layers.activation import GELU
 from nnlib.layers.attention import MultiHeadAttention
-from nnlib.layers.common import Initializer, check_choice, check_dtype, check_input, check_size
+from nnlib.layers.checks import check_choice, check_dtype, check_input, check_size
 from nnlib.layers.dropout import Dropout
+from nnlib.layers.initial import Initializer
 from nnlib.layers.linear import Linear
 from nnlib.layers.norm import LayerNorm
 from nnlib.transforms.effects import Effects
-
-__all__ = ["FeedForward", "TransformerBlock"]
 
 Function = Callable[[jax.Array], jax.Array]
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from nnlib.core import Module, label
 from nnlib.kernels.window import PADDINGS, Pads, Window
-from nnlib.layers.common import check_choice, check_input, check_size, check_sizes
+from nnlib.layers.checks import check_choice, check_input, check_size, check_sizes
 
 Sizes = int | Sequence[int]
 Padding = str | int | Sequence[int | tuple[int, int]]

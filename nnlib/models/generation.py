@@ -16,37 +16,9 @@ from nnlib.kernels.sharding import spec_of
 from nnlib.layers.decoding import with_cache
 from nnlib.layers.positions import LearnedPositions
 from nnlib.models.language import LanguageModel
+from nnlib.models.sampling import choose
 
 _FAILED = -1  # the token that logits of NaN give
-
-
-def _choose(logits: jax.Array, key: Any, temperature: Any, top_k: int | None, top_p: Any) -> jax.Array:
-    """A token for each row of `logits`: the likeliest if there is no `temperature`, else a sample."""
-    if temperature is None:
-        return logits.argmax(-1)
-    logits, ids = logits.astype(jnp.promote_types(logits.dtype, jnp.float32)) / temperature, None
-    if top_k is not None and top_k < logits.shape[-1]:
-        logits, ids = lax.top_k(logits, top_k)
-    weights = jax.nn.softmax(logits)
-    if top_p is not None:
-        weights = jnp.where(weights >= _nucleus_floor(weights, top_p), weights, 0)
-    choice = jax.random.categorical(key, jnp.log(weights))
-    return choice if ids is None else jnp.take_along_axis(ids, choice[..., None], -1)[..., 0]
-
-
-def _nucleus_floor(weights: jax.Array, top_p: Any) -> jax.Array:
-    """The largest weight such that those at least as large sum to `top_p`.
-
-    Positive floats are ordered as their bits are, so it is found bit by bit, with no sort of the vocabulary.
-    """
-    weights = weights.astype(jnp.float32)
-
-    def try_bit(i: Any, floor: jax.Array) -> jax.Array:
-        higher = floor | (np.int32(1 << 29) >> i.astype(jnp.int32))  # no weight reaches 2, which is bit 30
-        mass = jnp.where(weights >= higher.view(jnp.float32), weights, 0).sum(-1, keepdims=True)
-        return jnp.where(mass >= top_p, higher, floor)
-
-    return lax.fori_loop(0, 30, try_bit, jnp.zeros_like(weights[..., :1], jnp.int32)).view(jnp.float32)
 
 
 def _last_logits(model: Any, tokens: jax.Array, key_mask: jax.Array | None) -> jax.Array:
@@ -76,7 +48,7 @@ def _continue(
         *rows, vocabulary = spec_of(logits)
         if vocabulary is not None:  # on an Explicit mesh, top_k refuses a split axis
             logits = jax.reshard(logits, jax.P(*rows, None))
-        token = _choose(
+        token = choose(
             logits, None if key is None else jax.random.fold_in(key, step), temperature, top_k, top_p
         )
         return jnp.where(jnp.isnan(logits).any(-1), _FAILED, token).astype(jnp.int32)

@@ -9,8 +9,9 @@ from jax.typing import DTypeLike
 
 from nnlib.core import KeyLike, Keys, Module
 from nnlib.layers.activation import GELU
-from nnlib.layers.common import check_size, normal
+from nnlib.layers.checks import check_size
 from nnlib.layers.dropout import Dropout
+from nnlib.layers.initial import normal
 from nnlib.layers.linear import Embedding, Linear
 from nnlib.layers.norm import LayerNorm, RMSNorm
 from nnlib.layers.positions import LearnedPositions

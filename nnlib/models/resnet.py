@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from nnlib.core import KeyLike, Keys, Module
-from nnlib.layers.common import check_size
+from nnlib.layers.checks import check_size
 from nnlib.layers.conv import Conv
 from nnlib.layers.linear import Linear
 from nnlib.layers.norm import BatchNorm

@@ -17,7 +17,6 @@ from nnlib.core import eval_mode
 from nnlib.io import load
 from nnlib.onnx import export
 from nnlib.onnx.registry import DEFAULT_OPSET
-from nnlib.optim import Optimizer
 
 _AXIS = re.compile(r"([1-9]\d*|0)|([A-Za-z_]\w*)(?:=([1-9]\d*))?")
 _DTYPES = ("float32", "float16", "int32", "uint8", "bool")
@@ -50,7 +49,7 @@ def _load(checkpoint: Path) -> Any:
     except ValueError as error:
         hint = "The shell rebuilds only built-in layers. For others, call nn.load and nnlib.onnx.export in Python."
         raise ValueError(f"{error}\n{hint}") from None
-    return eval_mode(saved.model if isinstance(saved, Optimizer) else saved)
+    return eval_mode(saved)
 
 
 def main(argv: Sequence[str] | None = None) -> None:

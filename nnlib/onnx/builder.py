@@ -12,35 +12,11 @@ import onnx_ir as ir
 from onnx.reference.ops import load_op
 
 from nnlib.onnx.errors import ExportError
+from nnlib.onnx.operators import ELEMENTWISE, PREDICATES, RESHAPES, WIDE_ONLY
 from nnlib.onnx.sizes import Shape, Size, Source, evaluate, is_static
 
 Value = ir.Value
 
-_PREDICATES = {"Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "IsNaN", "IsInf"}
-ELEMENTWISE = _PREDICATES | {
-    *("Add", "Sub", "Mul", "Div", "Mod", "Pow", "Max", "Min", "Clip", "Where", "Cast", "Neg", "Abs", "Sign"),
-    *("Floor", "Ceil", "Round", "Sqrt", "Reciprocal", "Exp", "Log", "Erf", "Sin", "Cos", "Tan", "Asin"),
-    *(
-        "Acos",
-        "Atan",
-        "Sinh",
-        "Cosh",
-        "Tanh",
-        "Asinh",
-        "Acosh",
-        "Atanh",
-        "Sigmoid",
-        "Relu",
-        "PRelu",
-        "LeakyRelu",
-    ),
-    *("Elu", "Gelu", "Softplus", "Softsign", "And", "Or", "Xor", "Not", "BitShift", "BitwiseAnd"),
-    *("BitwiseOr", "BitwiseXor", "BitwiseNot"),
-}
-RESHAPES = {"Reshape", "Squeeze", "Unsqueeze"}
-# onnxruntime has no kernel for these on bools, or on some narrow or unsigned integers.
-_WIDE_ONLY = {"Where", "Max", "Min", "Clip", "Neg", "Pad", "CumSum", "MatMul", "TopK", "ArgMax", "ArgMin"}
-_WIDE_ONLY |= {"ReduceMax", "ReduceMin", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"}
 _SMALL = 1024
 
 
@@ -146,7 +122,7 @@ class Builder:
         data = inputs[1:] if op_type == "Where" else inputs
         given = next((dtype_of(x) for x in data if isinstance(x, Value)), dtype)
         values = [self._operand(x, given) for x in inputs]
-        dtype = np.dtype(bool) if op_type in _PREDICATES else stored_dtype(given if dtype is None else dtype)
+        dtype = np.dtype(bool) if op_type in PREDICATES else stored_dtype(given if dtype is None else dtype)
         if op_type not in ELEMENTWISE or any(x.shape is None for x in values):
             return self.node(op_type, values, [(shape, dtype)], **attrs)[0]
         # ONNX broadcasts by itself, so the work is done before any expansion.
@@ -167,7 +143,7 @@ class Builder:
         inputs = [self._operand(x, np.int64) for x in inputs]
         if (folded := self._fold(op_type, inputs, outputs, attrs)) is not None:
             return [folded]
-        if op_type in _WIDE_ONLY:
+        if op_type in WIDE_ONLY:
             narrow = dtype_of(inputs[1 if op_type == "Where" else 0])
             if narrow.kind != "f" and narrow not in (np.int32, np.int64, np.uint64):
                 return self._widened(op_type, inputs, outputs, attrs, narrow)
@@ -210,7 +186,7 @@ class Builder:
         wide = np.int32 if narrow.itemsize < 4 else np.int64
         start = 1 if op_type == "Where" else 0
         cast = [self.cast(x, wide) if dtype_of(x) == narrow else x for x in inputs[start:]]
-        types = [(shape, wide if d == narrow and op_type not in _PREDICATES else d) for shape, d in outputs]
+        types = [(shape, wide if d == narrow and op_type not in PREDICATES else d) for shape, d in outputs]
         results = self.node(op_type, [*inputs[:start], *cast], types, **attrs)
         return [self.cast(x, dtype) for x, (_, dtype) in zip(results, outputs, strict=True)]
 

@@ -1,28 +1,24 @@
 """Recognise formulas that ONNX has one operator for, whoever wrote them.
 
 Matching is by structure and never by a function's name, so a match cannot change the mathematics.
-A pattern is a tuple `(primitive, *operands)`, a list of alternatives, a number, or a string that captures
-a value. The operands of `add`, `mul`, `max` and `min` match in either order.
 """
 
 import math
-import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
+from nnlib.onnx.patterns import before_broadcast, known_number, known_scalar, matches
 from nnlib.onnx.program import Eqn, Program, Var
 from nnlib.onnx.registry import lookup
 from nnlib.onnx.sizes import is_static, kept_shape
 
-Found = dict[str, Any]
 # The name, inputs and parameters of an equation, or a value that is already there.
 Replacement = tuple[str, list[Var], dict[str, Any]] | Var | None
 Rule = Callable[..., Replacement]
 
-_ARITHMETIC = {"add": operator.add, "sub": operator.sub, "mul": operator.mul, "gt": operator.gt}
 _rules: dict[str, list[tuple[tuple[Any, ...], Rule]]] = {}
 
 
@@ -46,76 +42,11 @@ def _first_replacement(eqn: Eqn, opset: int) -> Replacement:
     if not jnp.issubdtype(out.dtype, jnp.bool_ if eqn.name == "convert_element_type" else jnp.floating):
         return None
     for pattern, rule in _rules[eqn.name]:
-        for found in _match(pattern, out, {}):
+        for found in matches(pattern, out, {}):
             new = rule(out, **found)
             if isinstance(new, Var) or (new and lookup(new[0], opset)):
                 return new
     return None
-
-
-def _match(pattern: Any, var: Var, found: Found) -> Iterator[Found]:
-    if isinstance(pattern, str):
-        if found.get(pattern, var) is var:
-            yield {**found, pattern: var}
-    elif isinstance(pattern, list):
-        for alternative in pattern:
-            yield from _match(alternative, var, found)
-    elif not isinstance(pattern, tuple):
-        value = _number(var)
-        if value is not None and math.isclose(value, float(var.dtype.type(pattern)), rel_tol=1e-6):
-            yield found
-    elif pattern[0] in ("reduce_sum", "reduce_max", "mean"):
-        # The reductions in one idiom all keep their axes, and these are the same axes.
-        eqn = _before_broadcast(var).producer
-        if eqn and eqn.name == pattern[0]:
-            axes = tuple(sorted(map(int, eqn.params["axes"])))
-            if found.get("axes", axes) == axes and var.shape == kept_shape(eqn.inputs[0].shape, axes):
-                yield from _match(pattern[1], eqn.inputs[0], {**found, "axes": axes})
-    elif eqn := var.producer:
-        name = f"power{eqn.params['y']}" if eqn.name == "integer_pow" else eqn.name
-        if name == pattern[0] and len(eqn.inputs) == len(pattern) - 1:
-            yield from _match_all(pattern[1:], eqn.inputs, found)
-            if name in ("add", "mul", "max", "min"):
-                yield from _match_all(pattern[1:], eqn.inputs[::-1], found)
-
-
-def _match_all(patterns: Sequence[Any], variables: Sequence[Var], found: Found) -> Iterator[Found]:
-    if not patterns:
-        yield found
-        return
-    for first in _match(patterns[0], variables[0], found):
-        yield from _match_all(patterns[1:], variables[1:], first)
-
-
-def _before_broadcast(var: Var) -> Var:
-    eqn = var.producer
-    if eqn and eqn.name in ("broadcast_in_dim", "reshape") and eqn.params.get("dimensions") is None:
-        return eqn.inputs[0]
-    return var
-
-
-def _scalar(var: Var, depth: int = 5) -> Any:
-    """The number or symbolic size that fills `var`, if a few steps back reveal one."""
-    if var.value is not None:
-        return np.asarray(var.value, var.dtype).item() if var.shape == () else None
-    eqn = var.producer
-    if eqn is None or depth == 0:
-        return None
-    if eqn.name == "dim_as_value":
-        return eqn.params["dim"]
-    widens = eqn.name == "convert_element_type" and jnp.issubdtype(var.dtype, jnp.floating)
-    if widens or eqn.name == "broadcast_in_dim":
-        return _scalar(eqn.inputs[0], depth - 1)
-    if eqn.name in _ARITHMETIC and var.shape == ():
-        a, b = (_scalar(operand, depth - 1) for operand in eqn.inputs)
-        if a is not None and b is not None and is_static(a, b):
-            return _ARITHMETIC[eqn.name](a, b)
-    return None
-
-
-def _number(var: Var) -> float | None:
-    value = _scalar(var)
-    return float(value) if value is not None and is_static(value) else None
 
 
 def _idiom(*patterns: tuple[Any, ...]) -> Callable[[Rule], Rule]:
@@ -151,13 +82,13 @@ def _no_floor(out: Var, x: Var) -> Replacement:
 
 @_idiom(("select_n", "which", "a", "b"))
 def _known_choice(out: Var, which: Var, a: Var, b: Var) -> Replacement:
-    choice = _number(which)
+    choice = known_number(which)
     return None if choice is None else b if choice else a
 
 
 @_idiom(("div", "total", "count"))
 def _mean(out: Var, total: Var, count: Var) -> Replacement:
-    eqn, divisor = _before_broadcast(total).producer, _scalar(count)
+    eqn, divisor = before_broadcast(total).producer, known_scalar(count)
     if eqn is None or divisor is None or total.shape != out.shape:
         return None
     if eqn.name == "reduce_sum":
@@ -174,7 +105,7 @@ def _window_mean(out: Var, x: Var, count: Var) -> Replacement:
     total, counter = out.producer.inputs[0], count.producer
     assert total.producer is not None
     params = total.producer.params
-    if total.shape == out.shape and _number(count) == math.prod(params["window_dimensions"]):
+    if total.shape == out.shape and known_number(count) == math.prod(params["window_dimensions"]):
         return "window_mean", [x], params
     if (
         total.shape == out.shape
@@ -184,7 +115,9 @@ def _window_mean(out: Var, x: Var, count: Var) -> Replacement:
     ):
         (ones,) = counter.inputs
         sizes = zip(ones.shape, x.shape, params["window_dimensions"], params["padding"], strict=True)
-        if _number(ones) == 1 and all(a == b or (k == 1 and tuple(pad) == (0, 0)) for a, b, k, pad in sizes):
+        if known_number(ones) == 1 and all(
+            a == b or (k == 1 and tuple(pad) == (0, 0)) for a, b, k, pad in sizes
+        ):
             return "window_mean", [x, count], params
     return None
 
@@ -220,7 +153,7 @@ def _tanh_gelu(out: Var, x: Var) -> Replacement:
 
 @_idiom(("convert_element_type", ("shift_right_arithmetic", ("bitcast_convert_type", "x"), "count")))
 def _signbit(out: Var, x: Var, count: Var) -> Replacement:
-    is_sign = jnp.issubdtype(x.dtype, jnp.floating) and _number(count) == 8 * x.dtype.itemsize - 1
+    is_sign = jnp.issubdtype(x.dtype, jnp.floating) and known_number(count) == 8 * x.dtype.itemsize - 1
     return _elementwise("signbit", out, x) if is_sign else None
 
 
@@ -231,7 +164,7 @@ def _relu(out: Var, x: Var) -> Replacement:
 
 @_idiom(("min", ("max", "x", "low"), "high"), ("min", ("relu", "x"), "high"))
 def _clip(out: Var, x: Var, high: Var, low: Var | None = None) -> Replacement:
-    bounds = (_number(low) if low else 0.0, _number(high))
+    bounds = (known_number(low) if low else 0.0, known_number(high))
     if bounds[0] is None or bounds[1] is None or not bounds[0] <= bounds[1]:
         return None
     return _elementwise("clip", out, x, bounds=bounds)
@@ -239,14 +172,14 @@ def _clip(out: Var, x: Var, high: Var, low: Var | None = None) -> Replacement:
 
 @_idiom(("select_n", [("ge", "x", 0), ("gt", "x", 0)], ("mul", "slope", "x"), "x"))
 def _leaky_relu(out: Var, x: Var, slope: Var) -> Replacement:
-    if _number(slope) is None:
+    if known_number(slope) is None:
         return "prelu", [x, slope], {}
-    return _elementwise("leaky_relu", out, x, alpha=_number(slope))
+    return _elementwise("leaky_relu", out, x, alpha=known_number(slope))
 
 
 @_idiom(("select_n", ("gt", "x", 0), ("mul", "alpha", ("expm1", ("select_n", ("gt", "x", 0), "x", 0))), "x"))
 def _elu(out: Var, x: Var, alpha: Var) -> Replacement:
-    return _elementwise("elu", out, x, alpha=_number(alpha))
+    return _elementwise("elu", out, x, alpha=known_number(alpha))
 
 
 _GAP = ("sub", "x", 0)
@@ -264,24 +197,30 @@ _MOMENTS = ("sub", ("mean", _square("x")), _square(("mean", "x")))
 
 @_idiom(*_over_root(_CENTRED, [("mean", _square(_CENTRED)), _MOMENTS, ("relu", _MOMENTS)]))
 def _layer_norm(out: Var, x: Var, eps: Var, axes: tuple[int, ...]) -> Replacement:
-    return _elementwise("layer_norm", out, x, axes=axes, eps=_number(eps))
+    return _elementwise("layer_norm", out, x, axes=axes, eps=known_number(eps))
 
 
 @_idiom(*_over_root("x", ("mean", _square("x"))))
 def _rms_norm(out: Var, x: Var, eps: Var, axes: tuple[int, ...]) -> Replacement:
     return (
-        _elementwise("rms_norm", out, x, axes=axes, eps=_number(eps)) if axes == (len(x.shape) - 1,) else None
+        _elementwise("rms_norm", out, x, axes=axes, eps=known_number(eps))
+        if axes == (len(x.shape) - 1,)
+        else None
     )
 
 
 @_idiom(*_over_root(("sub", "x", "mean"), "variance"))
 def _batch_norm(out: Var, x: Var, mean: Var, variance: Var, eps: Var) -> Replacement:
     statistics = [_per_feature(term, x, len(x.shape) - 1) for term in (mean, variance)]
-    if len(x.shape) < 2 or x.shape != out.shape or out.dtype != np.float32 or _number(eps) is None:
+    if len(x.shape) < 2 or x.shape != out.shape or out.dtype != np.float32 or known_number(eps) is None:
         return None
     if statistics[0] is None or statistics[1] is None or not is_static(x.shape[-1]):
         return None
-    return "batch_norm", [x, statistics[0], statistics[1]], {"axes": (len(x.shape) - 1,), "eps": _number(eps)}
+    return (
+        "batch_norm",
+        [x, statistics[0], statistics[1]],
+        {"axes": (len(x.shape) - 1,), "eps": known_number(eps)},
+    )
 
 
 # How many inputs each norm has before its weight.
@@ -318,6 +257,6 @@ def _with_term(out: Var, normed: Var, term: Var, position: int) -> Replacement:
 
 def _per_feature(term: Var, x: Var, first: int) -> Var | None:
     """The array behind `term`, if that has the axes of `x` from `first` on, and no others."""
-    source, features = _before_broadcast(term), x.shape[first:]
+    source, features = before_broadcast(term), x.shape[first:]
     fits = term.shape == (1,) * first + features and math.prod(source.shape) == math.prod(features)
     return source if fits else None

@@ -7,13 +7,13 @@ any layout, until it cancels against the next one's first, or meets a node that 
 import math
 from typing import Any
 
-from nnlib.onnx.builder import ELEMENTWISE, RESHAPES, Builder, Value, dtype_of, inverse, made_by
+from nnlib.onnx.builder import Builder, Value, dtype_of, inverse, made_by
+from nnlib.onnx.operators import ELEMENTWISE, REDUCTIONS, RESHAPES
 from nnlib.onnx.rewriting import attributes, used_once
 from nnlib.onnx.sizes import Shape
 
-_REDUCTIONS = {"ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin", "ReduceProd"}
 _BY_AXIS = {"Concat", "Split", "Gather"}
-_FREE = ELEMENTWISE | _REDUCTIONS | _BY_AXIS | {"Slice", "Pad", "Expand"}
+_FREE = ELEMENTWISE | REDUCTIONS | _BY_AXIS | {"Slice", "Pad", "Expand"}
 
 
 def postpone_transposes(g: Builder, node: Any) -> Value | list[Value] | None:
@@ -43,7 +43,7 @@ def postpone_transposes(g: Builder, node: Any) -> Value | list[Value] | None:
         attrs["axis"] = order[attrs.get("axis", 0)]
     elif node.op_type == "Pad":
         rest = [*rest[:2], order]
-    elif node.op_type == "Slice" or node.op_type in _REDUCTIONS:
+    elif node.op_type == "Slice" or node.op_type in REDUCTIONS:
         position = 2 if node.op_type == "Slice" else 0
         if len(rest) <= position or (axes := g.known(rest[position])) is None:
             return None
@@ -75,7 +75,7 @@ def postpone_unit_axes(g: Builder, node: Any) -> Value | None:
     ):
         return None
     source, axes = moves[0].producer().inputs
-    if source.shape is None or g.known(axes) is None or made_by(source, *_REDUCTIONS):
+    if source.shape is None or g.known(axes) is None or made_by(source, *REDUCTIONS):
         return None
     before, units = g.shape(source), set(g.known(axes))  # type: ignore[arg-type]
 

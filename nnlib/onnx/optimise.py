@@ -10,6 +10,7 @@ from nnlib.onnx.affine import absorb_affine, use_gemm
 from nnlib.onnx.builder import Builder, Value, made_by
 from nnlib.onnx.folding import fold_constants
 from nnlib.onnx.layout import postpone_transposes, postpone_unit_axes
+from nnlib.onnx.operators import REDUCTIONS
 from nnlib.onnx.rewriting import attributes, rewrite, used_once
 
 
@@ -45,7 +46,7 @@ def _tidy_reduction(g: Builder, node: Any) -> Value | None:
         if axes is not None and sorted(axes) == [2, 3] and y.dtype == ir.DataType.FLOAT:
             return g.op("GlobalAveragePool", node.inputs[0], shape=g.shape(y))
     if node.op_type == "Squeeze" and y.shape is not None and used_once(node.inputs[0]):
-        reduction = made_by(node.inputs[0], "ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin", "ReduceProd")
+        reduction = made_by(node.inputs[0], *REDUCTIONS)
         if reduction and reduction.inputs[1:] == node.inputs[1:]:
             return g.op(reduction.op_type, *reduction.inputs, shape=g.shape(y), keepdims=0)
     return None

@@ -68,9 +68,7 @@ def _var(aval: Any, **source: Any) -> Var:
 
 
 def _callee(call: Any) -> Any:
-    if (
-        call.primitive.name == "call_hi_primitive"
-    ):  # JAX leaves some functions, such as searchsorted, unexpanded
+    if call.primitive.name == "call_hi_primitive":  # JAX leaves some, such as searchsorted, unexpanded
         expand = functools.partial(call.primitive.to_lojax, **call.params)
         return jax.make_jaxpr(expand)(*(atom.aval for atom in call.invars))
     return next(call.params[key] for key in ("jaxpr", "call_jaxpr", "call") if key in call.params)

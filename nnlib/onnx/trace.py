@@ -11,6 +11,7 @@ import numpy as np
 from jax.extend.core import InconclusiveDimensionOperation
 
 from nnlib.core import Module, modules, state
+from nnlib.core.layout import dotted, join
 from nnlib.kernels.dispatch import plain_forms
 from nnlib.onnx.errors import ExportError
 from nnlib.onnx.program import is_real
@@ -39,10 +40,10 @@ def trace(
         )
     owners = list(_modules_of(model))
     _check_eval_mode(owners)
-    paths = {id(x): _join(name, path) for name, owner in reversed(owners) for path, x in state(owner).items()}
+    paths = {id(x): join(name, path) for name, owner in reversed(owners) for path, x in state(owner).items()}
     names = _parameter_names(model, len(inputs))
     input_names = [
-        _leaf_name(name, keys)
+        join(name, dotted(keys))
         for name, tree in zip(names, inputs, strict=True)
         for keys, _ in jax.tree.leaves_with_path(tree)
     ]
@@ -106,14 +107,10 @@ def _check_eval_mode(owners: list[tuple[str, Module]]) -> None:
     for name, owner in owners:
         for path, module in modules(owner).items():
             if module.training:
-                where = f" at {_join(name, path)!r}" if name or path else ""
+                where = f" at {join(name, path)!r}" if name or path else ""
                 raise ExportError(
                     f"{type(module).__name__}{where} is in training mode. Export nn.eval_mode(model) instead."
                 )
-
-
-def _join(*parts: str) -> str:
-    return ".".join(filter(None, parts))
 
 
 def _parameter_names(fn: Any, count: int) -> list[str]:
@@ -122,14 +119,10 @@ def _parameter_names(fn: Any, count: int) -> list[str]:
     return names + ["input" if count == 1 else f"input_{i}" for i in range(len(names), count)]
 
 
-def _leaf_name(root: str, keys: Any) -> str:
-    return _join(root, jax.tree_util.keystr(keys, simple=True, separator="."))
-
-
 def _output_name(keys: Any) -> str:
     """A dict's key or a field's name stands alone, and a position is that of an `output`."""
-    name = _leaf_name("", keys)
-    return name if name and not name[0].isdigit() else _join("output", name)
+    name = dotted(keys)
+    return name if name and not name[0].isdigit() else join("output", name)
 
 
 def _as_example(name: str, leaf: Any) -> np.ndarray:

@@ -13,6 +13,7 @@ from nnlib.core.keys import fold_in
 from nnlib.core.layout import dotted, is_node
 from nnlib.optim.masters import full_precision
 from nnlib.optim.packing import Arrays
+from nnlib.transforms.gradients import split_aux
 
 
 def _microbatches(args: tuple[Any, ...], count: int) -> tuple[Any, ...]:
@@ -90,9 +91,7 @@ class Objective:
     def _forward(self, params: Arrays, buffers: Arrays, args: Any, key: Any) -> tuple[Any, Any, Arrays]:
         model = merge(self.graphdef, params, self.fixed, buffers)
         out, model = run_pure(lambda private: self.loss_fn(private, *args, **self.kwargs), model, key)
-        if self.has_aux and not (isinstance(out, tuple | list) and len(out) == 2):
-            raise TypeError("With has_aux=True the loss function must return a pair (loss, aux).")
-        loss, aux = out if self.has_aux else (out, None)
+        loss, aux = split_aux(out, self.has_aux)
         if isinstance(loss, tuple):
             raise TypeError(
                 "The loss function must return a scalar, but returned a tuple. Pass has_aux=True."

@@ -14,6 +14,7 @@ import optax
 from nnlib.core import All, Buffer, Filter, KeyLike, Param, as_key, check_untied, merge, select, walk
 from nnlib.core.filters import nothing_to_do
 from nnlib.core.keys import fold_in
+from nnlib.core.kinds import has_values
 from nnlib.core.layout import MODULE
 from nnlib.core.tasks import as_one_task
 from nnlib.optim import scaling
@@ -177,7 +178,7 @@ class Optimizer(Generic[M]):
         cls = (plan.graphdef.treedef.node_data() or [jax.Array])[0]
         trained = sum(sizes[path] for path in plan.rule.shapes)
         text = f"{cls.__name__}, {trained:,} of {sum(sizes.values()):,} values trained"
-        if all(map(_is_at_hand, self._buffers)):
+        if all(has_values(x) and x.is_fully_addressable for x in self._buffers):
             batch = self._store().batch
             with jax.ensure_compile_time_eval():
                 text += f", batch={batch}" if batch else f", count={self.count}"
@@ -233,15 +234,6 @@ def _make(plan: Plan, buffers: Iterable[Any]) -> Any:
 
 
 jax.tree_util.register_pytree_node(Optimizer, operator.attrgetter("_buffers", "_plan"), _make)
-
-
-def _is_at_hand(x: Any) -> bool:
-    return (
-        isinstance(x, jax.Array)
-        and not isinstance(x, jax.core.Tracer)
-        and not x.is_deleted()
-        and x.is_fully_addressable
-    )
 
 
 @functools.partial(jax.jit, static_argnums=1)

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 
+from nnlib.core.kinds import is_key
 from nnlib.core.sharding import constrain, is_known
 from nnlib.core.tasks import map_in_tasks
 
@@ -43,7 +44,7 @@ class Spec(NamedTuple):
 
     @property
     def is_key(self) -> bool:
-        return jax.dtypes.issubdtype(self.dtype, jax.dtypes.prng_key)
+        return is_key(self.dtype)
 
     @property
     def stored_shape(self) -> tuple[int, ...]:

@@ -76,9 +76,8 @@ class Rule:
             closed, results = jax.make_jaxpr(self._apply, return_shape=True)(
                 params, state, params, extra.given, value
             )
-        except (
-            Exception
-        ):  # it needs the loss, a named axis or a concrete value; a real fault recurs as written
+        except Exception:
+            # It needs the loss, a named axis or a concrete value. A real fault recurs when it runs as written.
             return None
         if closed.effects or signature(results) != signature((params, state)):
             return None

@@ -6,8 +6,9 @@ from typing import Any
 import jax
 import numpy as np
 
+from nnlib.io.dtypes import aligned_bytes
+
 _SCALARS = (bool, int, float, complex)
-_ALIGNMENT = 64  # JAX's CPU client uses memory that is aligned so without a copy
 
 Kind = tuple[Any, ...]
 """A batch's treedef, then all about each leaf that `jax.jit` would compile anew for."""
@@ -29,10 +30,7 @@ def open_batch(batch: Any) -> tuple[list[Any], Kind]:
 
 def _empty(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
     dtype = jax.dtypes.canonicalize_dtype(dtype)
-    size = math.prod(shape) * dtype.itemsize
-    memory = np.empty(size + _ALIGNMENT, np.uint8)
-    start = -memory.ctypes.data % _ALIGNMENT
-    return memory[start : start + size].view(dtype).reshape(shape)
+    return aligned_bytes(math.prod(shape) * dtype.itemsize).view(dtype).reshape(shape)
 
 
 class Chunk:

@@ -18,9 +18,7 @@ def progress_bar(
     if not is_wanted or jax.process_index():
         yield lambda: None
         return
-    with warnings.catch_warnings(
-        action="ignore"
-    ):  # a notebook without widgets gets the text bar, which is fine
+    with warnings.catch_warnings(action="ignore"):  # without widgets, a notebook gets the text bar
         from tqdm.auto import tqdm
     with contextlib.suppress(TypeError):  # a stream has no length
         steps = len(batches) if steps is None else steps

@@ -21,6 +21,13 @@ def _variables(arg: Any) -> tuple[Any, Callable[[Any], Any]]:
     return params, lambda traced: share_cells(merge(graphdef, traced, rest), arg)
 
 
+def split_aux(out: Any, has_aux: bool) -> tuple[Any, Any]:
+    """A loss function's result as `(loss, aux)`."""
+    if has_aux and not (isinstance(out, tuple | list) and len(out) == 2):
+        raise TypeError("With has_aux=True the loss function must return a pair (loss, aux).")
+    return tuple(out) if has_aux else (out, None)
+
+
 def value_and_grad(
     fun: Callable[..., Any],
     argnums: int | Sequence[int] = 0,
@@ -55,9 +62,7 @@ def value_and_grad(
 
         def body(*traced: Any) -> tuple[Any, Any]:
             outcome = effects.run(lambda _: call(traced))
-            if has_aux and not (isinstance(outcome.out, tuple | list) and len(outcome.out) == 2):
-                raise TypeError("With has_aux=True the function must return a pair (loss, aux).")
-            loss, aux = outcome.out if has_aux else (outcome.out, None)
+            loss, aux = split_aux(outcome.out, has_aux)
             return loss, outcome._replace(out=aux)
 
         every = tuple(range(len(positions)))

@@ -10,8 +10,9 @@ from nnlib.core.calls import named_like, nodes, share_cells
 from nnlib.core.cells import current_trace, running, scope
 from nnlib.core.compare import nearest
 from nnlib.core.filters import Filter, glob_matcher, nothing_to_do, select_modules
-from nnlib.core.graph import Entry, caller, rebuild, walk
+from nnlib.core.graph import Entry, rebuild, walk
 from nnlib.core.layout import Layout, build, is_node, join
+from nnlib.core.naming import caller
 
 T = TypeVar("T")
 

@@ -4,7 +4,7 @@ import jax
 import numpy as np
 
 import nnlib as nn
-from nnlib.io.dtypes import is_key
+from nnlib.core.kinds import is_key
 
 
 def bits(x):

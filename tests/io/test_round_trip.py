@@ -130,7 +130,7 @@ def test_what_cannot_be_saved_is_refused_before_anything_is_written(file, tree, 
 
 
 def test_misuse_is_named(file):
-    with pytest.raises(TypeError, match="path first"):
+    with pytest.raises(TypeError, match="path comes first"):
         nn.save(Dense(0), file)
     with pytest.raises(TypeError, match="path comes first"):
         nn.load(Dense(0), file)

@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 
 import nnlib as nn
 from nnlib.models import GPT2, Llama, generate
-from nnlib.models.generation import _choose, _continue, _nucleus_floor
+from nnlib.models.generation import _continue
+from nnlib.models.sampling import _nucleus_floor, choose
 
 PROMPTS = np.array([[3, 9, 7, 1], [8, 8, 2, 11]])
 
@@ -118,7 +119,7 @@ def test_sampling_repeats_with_its_seed_and_draws_afresh_for_each_row_and_step(g
 )
 def test_samples_follow_the_filtered_distribution(temperature, top_k, top_p, weights):
     logits = np.log(np.tile(np.float32([1, 4, 2, 3]), (4000, 1)))
-    tokens = jax.jit(lambda x: _choose(x, jax.random.key(0), temperature, top_k, top_p))(logits)
+    tokens = jax.jit(lambda x: choose(x, jax.random.key(0), temperature, top_k, top_p))(logits)
     shares, expected = np.bincount(tokens, minlength=4) / 4000, np.divide(weights, sum(weights))
     np.testing.assert_allclose(shares, expected, atol=0.025)
     assert not shares[expected == 0].any()

@@ -59,7 +59,7 @@ CASES = {
     r"LSTM: lengths must have the batch shape \(2,\)": lambda: lstm()(X, lengths=[1]),
     "LSTM: lengths must be integer": lambda: lstm()(X, lengths=[1.0, 2.0]),
     "RNNCell.*nonlinearity must be one of": lambda: nn.RNN(4, 2, key=0, nonlinearity="gelu"),
-    "LSTMCell.* needs weights with 2 axes": lambda: jax.tree.map(lambda x: x[None], lstm())(X),
+    "LSTMCell.* needs a weight_hh with 2 axes": lambda: jax.tree.map(lambda x: x[None], lstm())(X),
     "Einsum: the equation 'ab' must read": lambda: nn.Einsum("ab", (2,), key=0),
     "Einsum: the equation .* has 'c' in one part alone": lambda: nn.Einsum("a,ab->bc", (2, 2), key=0),
     "Einsum: shape needs a size for each of 'ab'": lambda: nn.Einsum("a,ab->b", (2,), key=0),

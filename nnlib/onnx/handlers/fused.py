@@ -61,9 +61,7 @@ def _batch_norm(g: Lowering, eqn: Eqn, x: Value, *terms: Value) -> Value:
     *others, features = g.shape(x)
     mean, variance, *affine = (g.reshape(term, [features]) for term in terms)
     weight, bias = affine + [g.constant([value] * features, dtype_of(x)) for value in (1, 0)[len(affine) :]]
-    if (
-        len(others) == 2 and "layout" not in x.meta
-    ):  # on a sequence, transposes would cost more than they save
+    if len(others) == 2 and "layout" not in x.meta:  # on a sequence, transposes cost more than they save
         scale = g.op("Div", weight, g.op("Sqrt", g.op("Add", variance, eqn.params["eps"])))
         return g.op("Add", g.op("Mul", g.op("Sub", x, mean), scale), bias)
     order = [0, len(others), *range(1, len(others))]

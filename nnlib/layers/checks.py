@@ -1,8 +1,7 @@
-"""What the layers share: initialisation, and checks of options and inputs whose errors name the layer."""
+"""Checks of options and inputs, whose errors name the layer."""
 
 import numbers
-from collections.abc import Callable, Collection
-from functools import partial
+from collections.abc import Collection
 from typing import Any
 
 import jax
@@ -10,65 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from nnlib.core import KeyLike, Keys, Module, Param, label
-from nnlib.kernels.random import random_normal, random_uniform
-
-Initializer = Callable[[jax.Array, tuple[int, ...], Any], jax.Array]
+from nnlib.core import Module, label
 
 
-def uniform(bound: float) -> Initializer:
-    """An initialiser for U(-bound, bound) that compiles once per shape."""
-    return partial(random_uniform, bound=bound)
-
-
-def normal(std: float) -> Initializer:
-    """An initialiser for N(0, std**2) that compiles once per shape."""
-    return partial(random_normal, std=std)
-
-
-def parameter(
-    layer: Module, init: Initializer, key: jax.Array, shape: tuple[int, ...], param_dtype: DTypeLike
-) -> jax.Array:
-    """A trainable array drawn from `init`, to assign to an attribute of `layer`."""
-    dtype = _floating(layer, "param_dtype", param_dtype)
-    if not callable(init):
-        raise TypeError(f"{label(layer)}: an initialiser is a function (key, shape, dtype), got {init!r}.")
-    value = init(key, shape, dtype)
-    if getattr(value, "shape", None) != shape:
-        raise ValueError(
-            f"{label(layer)}: the initialiser returned shape {getattr(value, 'shape', None)} for {shape}. "
-            "Pass a function (key, shape, dtype), such as jax.nn.initializers.lecun_normal()."
-        )
-    return Param(jnp.asarray(value, dtype))
-
-
-def constant(layer: Module, value: float, shape: tuple[int, ...], param_dtype: DTypeLike) -> jax.Array:
-    """A trainable array filled with `value`."""
-    return Param(jnp.full(shape, value, _floating(layer, "param_dtype", param_dtype)))
-
-
-def weight_and_bias(
-    layer: Module,
-    key: KeyLike,
-    shape: tuple[int, ...],
-    bias_shape: tuple[int, ...] | None,
-    *,
-    fan_in: int,
-    weight_init: Initializer | None,
-    bias_init: Initializer | None,
-    param_dtype: DTypeLike,
-) -> tuple[jax.Array, jax.Array | None]:
-    """A weight and, given its shape, a bias: by default both U(-1/sqrt(fan_in), 1/sqrt(fan_in))."""
-    keys, default = Keys(key), uniform(fan_in**-0.5)
-    weight = parameter(layer, default if weight_init is None else weight_init, keys(), shape, param_dtype)
-    if bias_shape is None:
-        return weight, None
-    return weight, parameter(
-        layer, default if bias_init is None else bias_init, keys(), bias_shape, param_dtype
-    )
-
-
-def _floating(layer: Module, name: str, dtype: DTypeLike) -> np.dtype:
+def check_floating(layer: Module, name: str, dtype: DTypeLike) -> np.dtype:
     try:
         if jnp.issubdtype(dtype, jnp.inexact) and dtype is not None:
             return jnp.dtype(dtype)
@@ -79,7 +23,7 @@ def _floating(layer: Module, name: str, dtype: DTypeLike) -> np.dtype:
 
 def check_dtype(layer: Module, dtype: DTypeLike | None) -> np.dtype | None:
     """The value for a layer's `dtype` attribute."""
-    return None if dtype is None else _floating(layer, "dtype", dtype)
+    return None if dtype is None else check_floating(layer, "dtype", dtype)
 
 
 def check_size(layer: Module, name: str, value: Any, minimum: int = 1) -> int:
@@ -153,12 +97,12 @@ def check_input(layer: Module, x: Any, features: int | None = None, spatial_dims
     )
 
 
-def weight_shape(layer: Any, ndim: int) -> tuple[int, ...]:
-    """The shape of `layer.weight`. Inputs are checked against it, as under `shard_map` it is one shard's."""
-    shape = layer.weight.shape
+def weight_shape(layer: Any, ndim: int, name: str = "weight") -> tuple[int, ...]:
+    """The shape of a weight. Inputs are checked against it, as under `shard_map` it is one shard's."""
+    shape = getattr(layer, name).shape
     if len(shape) != ndim:
         raise ValueError(
-            f"{label(layer)} needs a weight with {ndim} axes, but has one of shape {shape}. "
+            f"{label(layer)} needs a {name} with {ndim} axes, but has one of shape {shape}. "
             "Call an ensemble or a stack of layers through jax.vmap or nn.vmap."
         )
     return shape
