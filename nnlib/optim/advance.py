@@ -22,22 +22,26 @@ def absorb(store: Store, arrays: Arrays) -> Store:
     )
 
 
-def advance(plan: Plan, store: Store, grads: Arrays, buffers: Arrays, extra: Extra) -> tuple[Plan, Store]:
-    """Apply the rule to `grads`, count the step and keep the model's new `buffers`."""
+def advance(
+    plan: Plan, store: Store, grads: Arrays, buffers: Arrays, extra: Extra, only_if: jax.Array | None = None
+) -> tuple[Plan, Store]:
+    """Apply the rule to `grads`, count the step and keep the model's new `buffers`, if `only_if` holds."""
     rule = plan.rule
     # JAX's gradient of a real loss in a complex parameter is the conjugate of the steepest ascent.
     grads = {path: jnp.conj(g) if jnp.iscomplexobj(g) else g for path, g in grads.items()}
     arrays = {f"model.{path}": x for path, x in buffers.items()} | {"count": store["count"] + 1}
     if traced := rule.trace(store.describe, extra):
-        changed, whole = rule.run_traced(traced, store, grads, extra)
+        changed, whole = rule.run_traced(traced, store, grads, extra, only_if)
         new = store.replace(arrays | _apart(changed), whole)
     else:
         changed, state = rule.run_as_written(store, grads, extra)
         state = jax.tree.map(jnp.asarray, state)
         if signature(state) != signature(rule.state.types(store.describe)):
             return _relaid(plan, store, arrays | changed, state)
-        new = store.replace(arrays | _apart(changed | rule.state.arrays(state)))
-    return plan, scaling.unless_overflown(store, new, grads) if scaling.is_on(plan.layout) else new
+        new, whole = store.replace(arrays | _apart(changed | rule.state.arrays(state))), {}
+    if scaling.is_on(plan.layout):
+        new = scaling.unless_overflown(store, new, grads)
+    return plan, new if only_if is None else new.chosen(only_if, store, settled=whole)
 
 
 def _apart(arrays: Arrays) -> Arrays:

@@ -41,16 +41,26 @@ class Evaluation:
         self._values: dict[Node, Any] = {}
         self._wholes: dict[tuple[Any, Paths], Any] = {}
 
-    def results(self, view: View, nodes: Sequence[Node]) -> tuple[Arrays, dict[Bin, jax.Array]]:
-        """The arrays of `view`, whose leaves are `nodes`: as whole buffers where possible, else by name."""
+    def results(
+        self, view: View, nodes: Sequence[Node], only_if: jax.Array | None = None
+    ) -> tuple[Arrays, dict[Bin, jax.Array]]:
+        """The arrays of `view`, whose leaves are `nodes`: as whole buffers where possible, else by name.
+
+        Unless `only_if` holds, the whole buffers stay as they were, and the other arrays mean nothing.
+        """
         groups = view.grouped(nodes)
         forms = {name: common_form(*group) for name, group in groups.items()}
         arrays, buffers = {}, {}
-        for names in dict.fromkeys(self.layout.bin_of[name] for name in groups):
+        for names in dict.fromkeys(self.layout.bin_of[name] for name in reversed(groups)):
             form = forms.get(names[0])
             if form is not None and all(forms.get(name) == form for name in names):
-                whole = self._whole(form, tuple(groups[name][0][0].path for name in names))
-                buffers[names] = jnp.broadcast_to(whole, self.layout.shape(names))
+                paths = tuple(groups[name][0][0].path for name in names)
+                buffers[names] = jnp.broadcast_to(self._whole(form, paths), self.layout.shape(names))
+                if only_if is not None:
+                    # The state comes first, and its parameter goes on from the chosen value. From the other,
+                    # XLA would compute the state twice, and could no longer write it in place.
+                    chosen = jnp.where(only_if, buffers[names], self.buffers[names])
+                    buffers[names] = self._wholes[form, paths] = chosen
                 continue
             for name in (name for name in names if name in groups):
                 pieces, layers = groups[name]

@@ -202,14 +202,14 @@ class Optimizer(Generic[M]):
             return {name: store.describe(name) for name in names}
         return _copies(self, tuple(names))
 
-    def _begin_step(self, *call: Any) -> "tuple[Any, Any, Callable[[], Optimizer[M]]]":
-        """The loss, its aux and the rest of the step, which a training loop may run in a branch."""
+    def _begin_step(self, *call: Any) -> "tuple[Any, Any, Callable[..., Optimizer[M]]]":
+        """The loss, its aux and the rest of the step, which a training loop may make depend on a flag."""
         objective = self._objective(self._unbatched_store("step"), *call)
         loss, aux, grads, buffers = objective.value_and_grad()
 
-        def finish() -> Optimizer[M]:
+        def finish(only_if: jax.Array | None = None) -> Optimizer[M]:
             extra = Extra({}, widened(loss), objective.value)
-            plan, store = advance(self._plan, self._store(), grads, buffers, extra)
+            plan, store = advance(self._plan, self._store(), grads, buffers, extra, only_if)
             return _make(plan, store.copies())
 
         return loss, aux, finish

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Container, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -106,14 +106,27 @@ class Layout:
 
         return join([stored(name) for name in names], batch)
 
-    def unpack(self, name: str, buffer: jax.Array) -> jax.Array:
-        """One array, from the buffer that holds it."""
-        spec, x = self.specs[name], buffer
-        if len(self.bin_of[name]) > 1:
-            x = lax.slice_in_dim(x, *self._spans[name], axis=-1)
-            x = lax.reshape(x, x.shape[:-1] + spec.stored_shape)
-        if spec.is_key:
-            return jax.random.wrap_key_data(lax.bitcast_convert_type(x, jnp.uint32), dtype=spec.dtype)
+    def unpack(self, names: Bin, buffer: jax.Array) -> Arrays:
+        if len(names) == 1:
+            return {names[0]: self._typed(names[0], buffer)}
+        parts = lax.split(
+            buffer, [math.prod(self.specs[name].stored_shape) for name in names], buffer.ndim - 1
+        )
+        return {name: self._shaped(name, part) for name, part in zip(names, parts, strict=True)}
+
+    def unpack_one(self, name: str, buffer: jax.Array) -> jax.Array:
+        if len(self.bin_of[name]) == 1:
+            return self._typed(name, buffer)
+        return self._shaped(name, lax.slice_in_dim(buffer, *self._spans[name], axis=-1))
+
+    def _shaped(self, name: str, flat: jax.Array) -> jax.Array:
+        return self._typed(name, lax.reshape(flat, flat.shape[:-1] + self.specs[name].stored_shape))
+
+    def _typed(self, name: str, x: jax.Array) -> jax.Array:
+        if self.specs[name].is_key:
+            return jax.random.wrap_key_data(
+                lax.bitcast_convert_type(x, jnp.uint32), dtype=self.specs[name].dtype
+            )
         return x
 
     @functools.cached_property
@@ -128,7 +141,7 @@ class Layout:
 
 
 class Store:
-    """A layout with its buffers. It unpacks an array when it is first read."""
+    """A layout with its buffers. It unpacks a buffer when an array in it is first read."""
 
     def __init__(self, layout: Layout, buffers: Sequence[Any]) -> None:
         self.layout = layout
@@ -137,12 +150,14 @@ class Store:
 
     def __getitem__(self, name: str) -> jax.Array:
         if name not in self._read:
-            self._read[name] = self.unpack(name)
+            names = self.layout.bin_of[name]
+            for member, x in self.layout.unpack(names, self.buffers[names]).items():
+                self._read.setdefault(member, x)
         return self._read[name]
 
     def unpack(self, name: str) -> jax.Array:
         """An array that is not remembered, so that it may belong to an inner trace."""
-        return self.layout.unpack(name, self.buffers[self.layout.bin_of[name]])
+        return self.layout.unpack_one(name, self.buffers[self.layout.bin_of[name]])
 
     def read_matrices(self, names: Iterable[str]) -> None:
         """Unpack ahead those that XLA will copy out. A vector's slice it fuses into the operation that reads it."""
@@ -180,6 +195,13 @@ class Store:
             if jax.typeof(old).sharding.mesh == sharding.mesh:
                 new[names] = constrain(new[names], sharding)
         return Store(self.layout, list(new.values()))
+
+    def chosen(self, flag: jax.Array, old: "Store", settled: Container[Bin] = ()) -> "Store":
+        """This store if `flag` holds, and `old` if not. The `settled` buffers are this store's either way."""
+        pairs = ((names, x, old.buffers[names]) for names, x in self.buffers.items())
+        return old.replace(
+            {}, {names: x if x is y or names in settled else jnp.where(flag, x, y) for names, x, y in pairs}
+        )
 
     def copies(self) -> tuple[jax.Array, ...]:
         """Buffers that alias nothing, so that donating them is safe. Under jit the copies cost nothing."""

@@ -97,7 +97,7 @@ class Rule:
         return {path: tuple(found) if counts[tuple(found)] > 1 else None for path, found in forms.items()}
 
     def run_traced(
-        self, traced: Traced, store: Store, grads: Arrays, extra: Extra
+        self, traced: Traced, store: Store, grads: Arrays, extra: Extra, only_if: jax.Array | None
     ) -> tuple[Arrays, dict[Bin, jax.Array]]:
         """The new parameters and state: some by name, and some as whole buffers."""
         given = {f"grad.{path}": x for path, x in grads.items()}
@@ -107,7 +107,7 @@ class Rule:
             return given[name] if name in given else store[name]
 
         run = Evaluation(store.layout, traced.inputs, traced.constants, read, store.buffers)
-        return run.results(self.outputs, traced.program.outputs)
+        return run.results(self.outputs, traced.program.outputs, only_if)
 
     def run_as_written(self, store: Store, grads: Arrays, extra: Extra) -> tuple[Arrays, Any]:
         """The new parameters by name, and the new state as optax returned it."""

@@ -63,10 +63,7 @@ def unless_overflown(old: Store, new: Store, grads: Arrays) -> Store:
     bins = dict.fromkeys(old.layout.bin_of[f"model.{path}"] for path in grads)
     packed = (join([grads[name.removeprefix("model.")] for name in names]) for names in bins)
     is_finite = jnp.stack([jnp.isfinite(g).all() for g in packed]).all()
-    changed = {names: x for names, x in new.buffers.items() if x is not old.buffers[names]}
-    kept = old.replace(
-        {}, {names: jnp.where(is_finite, x, old.buffers[names]) for names, x in changed.items()}
-    )
+    kept = new.chosen(is_finite, old)
 
     scale, interval, skipped, streak = read(old)
     streak = jnp.where(is_finite, streak + 1, 0)

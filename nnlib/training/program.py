@@ -18,6 +18,7 @@ from nnlib.training.chunks import Chunk, Kind
 
 _MOST_STEPS = 64  # in one dispatch
 _MOST_BYTES = 2**22  # of its batches: past this, gathering them costs more than it saves
+_MOST_STATE = 2**25  # bytes of an Optimizer: inside a loop, XLA's CPU backend copies more of its weights
 _SMALL = 2**15  # elements of an array that one CPU core is through before a second has woken up
 _ONE_CORE = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
 
@@ -47,11 +48,7 @@ class _Objective:
                     + ("Reduce it, for example with .mean()." if x.ndim else "Rename it.")
                 )
         is_healthy &= jnp.isfinite(loss)
-        finish = jax.jit(finish)
-        if signature(finish.eval_shape()) != signature(opt):
-            return Result(finish(), is_healthy, measures)
-        # Unlike `jnp.where`, a branch lets XLA update each array in place.
-        return Result(jax.lax.cond(is_healthy, finish, lambda: opt), is_healthy, measures)
+        return Result(finish(is_healthy), is_healthy, measures)
 
 
 def _equations(jaxpr: Any) -> Iterator[Any]:
@@ -61,7 +58,7 @@ def _equations(jaxpr: Any) -> Iterator[Any]:
             yield from _equations(inner)
 
 
-def _plan(equations: list[Any], leaves: list[Any]) -> tuple[int, bool]:
+def _plan(equations: list[Any], opt: Optimizer[Any], leaves: list[Any]) -> tuple[int, bool]:
     """A chunk's capacity, and whether its step is small. Neither depends on timing, so runs repeat exactly."""
     is_cpu = jax.default_backend() == "cpu"
     is_small = is_cpu and all(getattr(v.aval, "size", 0) <= _SMALL for eqn in equations for v in eqn.outvars)
@@ -69,6 +66,8 @@ def _plan(equations: list[Any], leaves: list[Any]) -> tuple[int, bool]:
         return 1, is_small
     if is_cpu and any(eqn.primitive.name == "conv_general_dilated" for eqn in equations):
         return 1, is_small  # inside a loop, XLA runs the gradient of a plain convolution ten times slower
+    if is_cpu and sum(x.nbytes for x in jax.tree.leaves(opt)) > _MOST_STATE:
+        return 1, is_small
     # What is on a device already is copied whether or not the chunk is full, so it counts for more.
     size = sum(getattr(x, "nbytes", 0) * (4 if isinstance(x, jax.Array) else 1) for x in leaves)
     return min(_MOST_STEPS, max(1, _MOST_BYTES // max(1, size))), is_small
@@ -90,7 +89,7 @@ class Program:
         key = jax.tree.structure(opt), kind
         if key not in self._plans:
             traced = self._step.trace(opt, is_healthy, kind[0].unflatten(leaves))
-            self._plans[key] = _plan(list(_equations(traced.jaxpr.jaxpr)), leaves)
+            self._plans[key] = _plan(list(_equations(traced.jaxpr.jaxpr)), opt, leaves)
         return Chunk(leaves, kind, *self._plans[key])
 
     def run(self, opt: Optimizer[Any], is_healthy: Any, chunk: Chunk) -> Result:

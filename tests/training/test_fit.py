@@ -339,3 +339,29 @@ def test_bad_arguments_say_what_to_do(opt, arguments, message):
 def test_an_abstract_optimizer_is_refused(opt):
     with pytest.raises(TypeError, match=r"one concrete Optimizer.*your own loop"):
         fit(jax.eval_shape(lambda: opt), loss_fn, BATCHES)
+
+
+@pytest.mark.parametrize(
+    "tx",
+    [optax.adamw(0.1), optax.sgd(0.1, 0.9), optax.lamb(0.1), optax.lbfgs(), nn.fused_adam(0.1, amsgrad=True)],
+    ids=["adamw", "momentum", "lamb", "lbfgs", "amsgrad"],
+)
+@pytest.mark.parametrize("loss_scale", [False, True])
+def test_no_transformation_takes_the_step_whose_loss_is_not_finite(tx, loss_scale):
+    def bad_on_demand(model, x, extra):
+        return (model(x) ** 2).mean() + extra  # the gradients stay finite
+
+    model = nn.Sequential(nn.Linear(2, 3, key=0), nn.BatchNorm(3), nn.Linear(3, 1, key=1))
+    opt = nn.Optimizer(model, tx, loss_scale=loss_scale)
+    batches = [(x, np.float32(np.inf if i == 2 else 0)) for i, (x, _) in enumerate(BATCHES[:5])]
+    with pytest.raises(FloatingPointError, match="at step 3") as caught:
+        fit(opt, bad_on_demand, batches)
+    before, _ = fit(opt, bad_on_demand, batches[:2])
+    jax.tree.map(np.testing.assert_array_equal, caught.value.opt, before)
+
+
+def test_a_large_optimizer_takes_one_step_a_dispatch(opt, monkeypatch):
+    monkeypatch.setattr(program, "_MOST_STATE", 0)
+    assert program._plan([], opt, list(BATCHES[0]))[0] == 1
+    monkeypatch.undo()
+    assert program._plan([], opt, list(BATCHES[0]))[0] > 1
