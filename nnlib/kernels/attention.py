@@ -11,12 +11,12 @@ import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
 
-from nnlib.kernels.arrays import compute_type
-from nnlib.kernels.dispatch import tuned_for
+from nnlib.kernels.arrays import compute_type, one_batch_axis
+from nnlib.kernels.dispatch import tuned_for, tuned_for_old_cpu
 from nnlib.kernels.dropout import key_per_shard
 from nnlib.kernels.random import hashed_bits
 from nnlib.kernels.recompute import costly
-from nnlib.kernels.sharding import joined, partitioned, spec_of
+from nnlib.kernels.sharding import joined, may_be_split, partitioned, spec_of
 
 # No more queries than this have their scores in memory at once, so memory is linear in the length.
 BLOCK_ROWS = 256
@@ -181,8 +181,16 @@ def _banded(
         part = jax.tree.map(partial(_cut, rows=rows, columns=seen), pairs)
         bands.append(_in_blocks(q[..., rows, :], k[..., seen, :], v[..., seen, :], part, rng, rate))
     mixed, total = (jnp.concatenate(parts, -2) for parts in zip(*bands, strict=True))
-    mixed, total = costly((mixed, total))
-    return mixed * (1 / jnp.where(total == 0, 1, total))  # one division for each row
+    return _divided(*costly((mixed, total)))
+
+
+def _divided(mixed: jax.Array, total: jax.Array) -> jax.Array:
+    total = jnp.where(total == 0, 1, total)
+    if not tuned_for_old_cpu() or may_be_split(mixed):
+        return mixed / total
+    # One division for each row. With more than two axes, the gradient's row sums are ten times slower.
+    rows = lax.optimization_barrier(one_batch_axis(mixed, 1)) * (1 / total.reshape(-1, 1))
+    return lax.optimization_barrier(rows).reshape(mixed.shape)
 
 
 def _cut(x: jax.Array, rows: slice, columns: slice) -> jax.Array:

@@ -15,6 +15,7 @@ from jax import lax
 
 from nnlib.kernels import conv_plain
 from nnlib.kernels.arrays import one_batch_axis, trailing
+from nnlib.kernels.dispatch import tuned_for_old_cpu
 from nnlib.kernels.fusion import stored
 from nnlib.kernels.taps import MAX_TAPS, gather_taps, padded, scatter_taps, taps
 from nnlib.kernels.window import Window
@@ -101,7 +102,7 @@ def _dense(x: jax.Array, weight: jax.Array, window: Window, sharded: bool) -> ja
     if any(length < size for length, size in zip(window.spatial(x), window.size, strict=True)):
         # XLA would swap the input with the longer kernel, and then find no fast code.
         x, window = lax.optimization_barrier(padded(x, window)), window._replace(padding="valid")
-    if jax.__version_info__ >= (0, 11) or sharded or window.stride[-1] > 1 or window.rank != 2:
+    if not tuned_for_old_cpu() or sharded or window.stride[-1] > 1 or window.rank != 2:
         return conv_plain.output(x, weight, window, 1)
 
     # JAX 0.10 shares a convolution between threads only along a long last spatial axis, so weave the batch into it.

@@ -18,6 +18,7 @@ from nnlib.kernels.sharding import joined, partitioned, spec_of, vary_alike
 # Tokens whose logits are held at once. A block must outweigh a pass over the weight's gradient.
 CPU_BLOCK = 256
 ACCELERATOR_BLOCK = 2048
+FEW_LOGITS = 2**18  # With few classes, a block grows to this many.
 
 
 @partial(jax.jit, static_argnums=(5, 6))
@@ -48,9 +49,9 @@ def linear_cross_entropy(
             losses = _losses(weight, bias, *tokens)[0]
         elif per_token:
             block = jax.checkpoint(lambda tokens: _losses(weight, bias, *tokens)[0])
-            losses = lax.map(block, [_blocks(part) for part in tokens]).T.reshape(-1)[: labels.size]
+            losses = lax.map(block, [_blocks(part, classes) for part in tokens]).T.reshape(-1)[: labels.size]
         else:
-            losses = _total(weight, bias, *map(_blocks, tokens))
+            losses = _total(weight, bias, *(_blocks(part, classes) for part in tokens))
         if per_token:
             return (losses * jnp.where(is_wrong, jnp.nan, 1)).reshape(shape)
         return losses.sum() * jnp.where(is_wrong.any(), jnp.nan, 1) / jnp.maximum(mask.sum(), 1)
@@ -59,9 +60,10 @@ def linear_cross_entropy(
     return partitioned(loss, spec, x, weight, labels, bias, mask)
 
 
-def _blocks(tokens: jax.Array) -> jax.Array:
+def _blocks(tokens: jax.Array, classes: int) -> jax.Array:
     """`(count, size, ...)`, padded with zeros. Tokens are dealt in turn, so every block spans a sharded batch."""
-    count = math.ceil(len(tokens) / (CPU_BLOCK if tuned_for("cpu") else ACCELERATOR_BLOCK))
+    size = max(CPU_BLOCK if tuned_for("cpu") else ACCELERATOR_BLOCK, FEW_LOGITS // max(1, classes))
+    count = math.ceil(len(tokens) / size)
     padded = jnp.pad(tokens, [(0, -len(tokens) % count)] + [(0, 0)] * (tokens.ndim - 1))
     return padded.reshape(-1, count, *tokens.shape[1:]).swapaxes(0, 1)
 
@@ -94,7 +96,7 @@ def _total_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, Any]:
         losses, slope = _losses(weight, bias, *block)
         narrow = slope.astype(weight.dtype)
         sums = sums[0] + weight_gradient(block[0], narrow, wide), sums[1] + slope.sum(0)
-        return sums, (losses.sum(), jnp.matmul(narrow, weight.T, preferred_element_type=wide))
+        return sums, (losses.sum(), jnp.einsum("tc,fc->tf", narrow, weight, preferred_element_type=wide))
 
     zeros = jnp.zeros_like(weight, wide), jnp.zeros_like(bias, wide)
     sums, (losses, for_x) = lax.scan(jax.checkpoint(step, prevent_cse=False), zeros, blocks)

@@ -17,3 +17,8 @@ def plain_forms() -> AbstractContextManager[Any]:
 def tuned_for(platform: str) -> bool:
     """Whether to trace the forms that were tuned for `platform` ("cpu" or "gpu")."""
     return not _plain.value and jax.default_backend() == platform
+
+
+def tuned_for_old_cpu() -> bool:
+    """Whether to trace the forms that work round the CPU backend of JAX 0.10, and would slow a later one."""
+    return jax.__version_info__ < (0, 11) and tuned_for("cpu")

@@ -8,14 +8,14 @@ import jax
 from jax import lax
 from jax.experimental.xla_metadata import set_xla_metadata
 
-from nnlib.kernels.dispatch import tuned_for
+from nnlib.kernels.dispatch import tuned_for_old_cpu
 
 _barrier = jax.jit(lax.optimization_barrier)
 
 
 def stored(x: jax.Array) -> jax.Array:
     """`x`, written to memory once before anything reads it."""
-    if jax.__version_info__ >= (0, 11) or not tuned_for("cpu"):
+    if not tuned_for_old_cpu():
         return lax.optimization_barrier(x)
     # JAX 0.10 drops barriers before it fuses, but does not fuse across a call that it may not inline.
     with set_xla_metadata(inlineable="false"):

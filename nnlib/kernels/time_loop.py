@@ -31,13 +31,7 @@ class _Record(NamedTuple):
 
 
 def scan_plain(
-    kind: str,
-    reverse: bool,
-    weight: jax.Array,
-    bias: jax.Array,
-    state: State,
-    *inputs: Any,
-    activate: Callable[[str, jax.Array], jax.Array] = activate,
+    kind: str, reverse: bool, weight: jax.Array, bias: jax.Array, state: State, *inputs: Any
 ) -> Any:
     def step(state: State, inputs: Any) -> tuple[State, jax.Array]:
         drive, side, active = inputs
@@ -47,24 +41,35 @@ def scan_plain(
     return lax.scan(step, state, inputs, reverse=reverse)[::-1]
 
 
+def _step(kind: str, weight: jax.Array, bias: jax.Array, state: State, drive: jax.Array, inputs: Any) -> Any:
+    """The next state, the gates, and the output with the rest of the state that it came from."""
+    side, active = inputs
+    gates = stored(activate_at_once(kind, gate_sums(drive, state, weight, bias)))
+    new = advance(kind, active, gates, side, state)
+    return new, gates, (new[0], state[1:])
+
+
 @partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def scan_tuned(kind: str, reverse: bool, *operands: Any) -> Any:
-    return scan_plain(kind, reverse, *operands, activate=activate_at_once)
+def scan_tuned(
+    kind: str, reverse: bool, weight: jax.Array, bias: jax.Array, first: State, *inputs: Any
+) -> Any:
+    def step(state: State, inputs: Any) -> Any:
+        return _step(kind, weight, bias, state, inputs[0], inputs[1:])[::2]
+
+    last, (y, _) = lax.scan(step, first, inputs, reverse=reverse)
+    return y, last
 
 
 @scan_tuned.defjvp
 def _scan_jvp(kind: str, reverse: bool, primals: Any, tangents: Any) -> Any:
     weight, bias, first, drive, side, active = primals
-
-    def step(state: State, drive: jax.Array, inputs: Any) -> Any:
-        side, active = inputs
-        gates = stored(activate_at_once(kind, gate_sums(drive, state, weight, bias)))
-        return advance(kind, active, gates, side, state), gates, state
-
-    last, gates, before = _overwriting(step, first, drive, (side, active), reverse)
-    y = jnp.concatenate([last[0][None], before[0][:-1]] if reverse else [before[0][1:], last[0][None]])
+    # Under vmap, JAX needs the lanes on the axis that `scan_tuned` has them on, so `y` is a scan's output here too.
+    last, gates, (y, rest) = _overwriting(
+        partial(_step, kind, weight, bias), first, drive, (side, active), reverse
+    )
+    hidden = jnp.concatenate([y[1:], first[0][None]] if reverse else [first[0][None], y[:-1]])
+    record = _Record(weight, gates, (hidden, *rest), side, active)
     push, pull = partial(_push, kind, reverse), partial(_pull, kind, reverse)
-    record = _Record(weight, gates, before, side, active)
     return (y, last), linear_map(push, pull, record, tangents[:-1], like=(y, last))
 
 

@@ -3,7 +3,6 @@
 import itertools
 import math
 
-import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -16,34 +15,17 @@ from jax.sharding import PartitionSpec as P
 from nnlib.kernels.conv import conv, conv_transpose, transposed_lengths
 from nnlib.kernels.dispatch import plain_forms
 from nnlib.kernels.pool import avg_pool, max_pool
+from nnlib.kernels.taps import gather_taps, scatter_taps
 from nnlib.kernels.window import PADDINGS, Window
-
-
-def normal(*shapes):
-    rng = np.random.default_rng(0)
-    return tuple(rng.normal(size=shape).astype(np.float32) for shape in shapes)
-
-
-def first_order(fn, args):
-    y, pull_back = jax.vjp(fn, *args)
-    return y, pull_back(jnp.cos(y))
-
-
-def second_order(fn, args):
-    """The value and the gradients, and the jvp of both."""
-    return jax.jvp(lambda *args: first_order(fn, args), args, tuple(a[::-1] for a in args))
-
-
-def assert_close(got, want):
-    for a, b in zip(*map(jax.tree.leaves, jax.device_get((got, want))), strict=True):
-        chex.assert_equal_shape([a, b])
-        np.testing.assert_allclose(a, b, atol=2e-4 * max(1, abs(b).max()))
-
-
-def assert_forms_agree(check, fn, args):
-    with plain_forms():
-        want = jax.jit(lambda args: check(fn, args))(args)
-    assert_close(jax.jit(lambda args: check(fn, args))(args), want)
+from tests.kernels.forms import (
+    CHECKS,
+    assert_close,
+    assert_forms_agree,
+    first_order,
+    normal,
+    reverse_twice,
+    second_order,
+)
 
 
 @st.composite
@@ -137,9 +119,10 @@ def test_conv_beyond_each_limit(name):
     assert_forms_agree(first_order, *conv_case(LARGE_CONVS[name]))
 
 
+@pytest.mark.parametrize("check", [second_order, reverse_twice])
 @pytest.mark.parametrize("name", CONVS)
-def test_conv_second_order(name):
-    assert_forms_agree(second_order, *conv_case(CONVS[name]))
+def test_conv_second_order(name, check):
+    assert_forms_agree(check, *conv_case(CONVS[name]))
 
 
 @pytest.mark.parametrize("name", CONVS)
@@ -174,3 +157,22 @@ def test_the_plain_form_is_made_of_ordinary_primitives():
 @pytest.mark.parametrize("window", [same(2, 2, stride=2), same(4, 3, stride=2)])
 def test_max_pool_second_order_under_vmap(window):
     assert_forms_agree(second_order, jax.vmap(lambda x: max_pool(x, window), -1), normal((5, 6, 2, 3)))
+
+
+@pytest.mark.parametrize("check", CHECKS)
+def test_overlapping_max_pool_in_every_order(check):
+    assert_forms_agree(check, lambda x: max_pool(x, same(3, 3, stride=2)) ** 2, normal((2, 7, 6, 3)))
+
+
+@settings(max_examples=25)
+@given(windows(), st.sampled_from([(), (2,), (2, 1)]))
+def test_gathering_taps_equals_scattering_them(drawn, batch):
+    window, lengths = drawn
+    y, weight = normal((*batch, *window.outputs(lengths), 2), (math.prod(window.size),))
+
+    @jax.jit
+    def both(y, weight):
+        gathered = gather_taps(lambda tap, y: jnp.where(tap < 0, 0, y * weight[tap]), [y], window, lengths)
+        return gathered, scatter_taps([y * w for w in weight], window, lengths)
+
+    assert_close(*both(y, weight))

@@ -9,12 +9,20 @@ from jax.sharding import AxisType, Mesh
 from jax.sharding import PartitionSpec as P
 
 import nnlib as nn
+from nnlib.kernels import cross_entropy
 from tests.sequences.support import assert_forms_agree, close, normal, scratch_bytes
 
 # Three blocks of tokens, the last of them padded.
 X, WEIGHT, BIAS = normal(2, 259, 3), normal(3, 6, seed=1), normal(6, seed=2)
 MASK = normal(2, 259) > -1
 LABELS = np.where(MASK, np.random.default_rng(0).integers(6, size=MASK.shape), -100)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _small_blocks_for_few_classes():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(cross_entropy, "FEW_LOGITS", 0)
+        yield
 
 
 def ours(x, weight, bias, labels=LABELS, mask=MASK, **options):
