@@ -1,7 +1,7 @@
 """`nn.fit` beside plain jitted loops, all fed from NumPy.
 
-python -m benchmarks.fit                                   # the small workloads
-python -m benchmarks.fit wide lstm --size large --seconds 2
+python -m benchmarks.fit
+python -m benchmarks.fit wide lstm --size large --seconds 5
 """
 
 import functools
@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 import nnlib as nn
-from benchmarks import harness, sides, steps
+from benchmarks import harness, sides, steps, workloads
 from benchmarks.harness import Row, Table
 from benchmarks.sides import with_nnlib
 from benchmarks.sides.loop import ADAMW
@@ -50,10 +50,9 @@ def train(workload: Workload, names: list[str], seconds: float, rounds: int) -> 
 
 
 def main(argv: list[str] | None = None) -> None:
-    parser = steps.selection(__doc__, ["mlp", "narrow", "wide", "cnn", "transformer", "lstm"], PEERS)
-    parser.set_defaults(size=["small"])
-    parser.add_argument("--seconds", type=float, default=0.3, help="length of one run")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser = steps.selection(__doc__, list(workloads.WORKLOADS), PEERS)
+    parser.add_argument("--seconds", type=float, default=2.0, help="length of one run")
+    parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args(argv)
     table = Table(
         "nn.fit",

@@ -10,6 +10,7 @@ import numpy as np
 from nnlib.kernels.arrays import compute_type, suits_cpu_forms, widened
 from nnlib.kernels.fusion import stored
 from nnlib.kernels.random import random_bits
+from nnlib.kernels.recompute import costly
 from nnlib.kernels.sharding import joined, partitioned, spec_of, varying_axes
 
 # Elements. Fused with its hash, even so small a dropout looks costly enough to XLA to wake a second thread.
@@ -25,7 +26,7 @@ def key_per_shard(key: jax.Array, x: jax.Array) -> jax.Array:
     """Inside `jax.shard_map`, a key of its own for each device that holds another part of `x`."""
     for axis in sorted(varying_axes(x)):
         key = jax.random.fold_in(key, jax.lax.axis_index(axis))
-    return key
+    return costly(key)  # to derive it again in the backward pass would be one more loop to compile
 
 
 @partial(jax.jit, static_argnums=(2, 3))
