@@ -53,6 +53,7 @@ def main(argv: list[str] | None = None) -> None:
     parser = steps.selection(__doc__, list(workloads.WORKLOADS), PEERS)
     parser.add_argument("--seconds", type=float, default=2.0, help="length of one run")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--name", default="fit", help="the name that --save gives the results")
     options = parser.parse_args(argv)
     table = Table(
         "nn.fit",
@@ -65,7 +66,7 @@ def main(argv: list[str] | None = None) -> None:
         print(f"{case} ...", file=sys.stderr, flush=True)
         names = options.sides if case.startswith(("mlp", "narrow")) else []
         table.rows[case] = train(workload, names, options.seconds, options.rounds)
-    harness.report("fit", [table], save=options.save)
+    harness.report(options.name, [table], save=options.save)
 
 
 if __name__ == "__main__":
