@@ -10,13 +10,15 @@ from jax.experimental.xla_metadata import set_xla_metadata
 
 from nnlib.kernels.dispatch import tuned_for_old_cpu
 
-_barrier = jax.jit(lax.optimization_barrier)
 
-
-def stored(x: jax.Array) -> jax.Array:
-    """`x`, written to memory once before anything reads it."""
+def stored(x: jax.Array, after: jax.Array | None = None) -> jax.Array:
+    """`x`, written to memory once before anything reads it. Its readers are scheduled after `after`."""
     if not tuned_for_old_cpu():
-        return lax.optimization_barrier(x)
+        return _barrier(x, after)
     # JAX 0.10 drops barriers before it fuses, but does not fuse across a call that it may not inline.
     with set_xla_metadata(inlineable="false"):
-        return _barrier(x)
+        return jax.jit(_barrier)(x, after)
+
+
+def _barrier(x: jax.Array, after: jax.Array | None) -> jax.Array:
+    return lax.optimization_barrier((x, after))[0]

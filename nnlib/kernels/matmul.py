@@ -1,4 +1,8 @@
-"""A product of rows with a weight, whose weight gradient is fast on the CPUs of every JAX."""
+"""A product of rows with a weight, whose backward pass is fast on the CPUs of every JAX.
+
+JAX 0.10 has its fastest code only for products that contract the last axis of their first operand. It also copies
+each weight before a step updates it, unless the weight's gradient waits for every product that reads the weight.
+"""
 
 from functools import partial
 from typing import Any
@@ -8,30 +12,32 @@ import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 from jax.typing import DTypeLike
 
+from nnlib.kernels.adjoint import linear_map
 from nnlib.kernels.arrays import suits_cpu_forms
 from nnlib.kernels.dispatch import tuned_for_old_cpu
 from nnlib.kernels.fusion import stored
+from nnlib.kernels.sharding import vary_alike
 
-_LARGE = 2**22  # Multiplications. Below this, the transposition costs more than it gains.
+_LARGE = 2**22  # Multiplications. Below this, the tuned form costs more than it gains.
 
 
 def matmul(rows: jax.Array, weight: jax.Array) -> jax.Array:
     """`rows @ weight`."""
-    return _transposing(rows, weight) if _transposing_pays(rows, weight) else jnp.matmul(rows, weight)
+    return _tuned(*vary_alike(rows, weight)) if _tuning_pays(rows, weight) else jnp.matmul(rows, weight)
 
 
 def weight_gradient(rows: jax.Array, slopes: jax.Array, dtype: DTypeLike | None = None) -> jax.Array:
     """`rows.T @ slopes`, summed in `dtype`."""
     product = partial(jnp.matmul, preferred_element_type=dtype)
-    if not _transposing_pays(rows, slopes):
+    # With few rows, writing the result takes most of the time in either form.
+    if not _tuning_pays(rows, slopes) or 2 * len(rows) < min(rows.shape[1], slopes.shape[1]):
         return product(rows.T, slopes)
     if rows.size > slopes.size + rows.shape[1] * slopes.shape[1]:  # Transpose the fewest values.
         return _columns(product(_columns(slopes), rows))
     return product(_columns(rows), slopes)
 
 
-def _transposing_pays(rows: jax.Array, other: jax.Array) -> bool:
-    """JAX 0.10 has its fastest code only for products that contract the last axis of their first operand."""
+def _tuning_pays(rows: jax.Array, other: jax.Array) -> bool:
     return tuned_for_old_cpu() and suits_cpu_forms(rows) and rows.size * other.shape[1] >= _LARGE
 
 
@@ -40,16 +46,30 @@ def _columns(rows: jax.Array) -> jax.Array:
 
 
 @jax.custom_jvp
-def _transposing(rows: jax.Array, weight: jax.Array) -> jax.Array:
+def _tuned(rows: jax.Array, weight: jax.Array) -> jax.Array:
     return rows @ weight
 
 
-@partial(_transposing.defjvp, symbolic_zeros=True)
-def _transposing_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+@partial(_tuned.defjvp, symbolic_zeros=True)
+def _tuned_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
     (rows, weight), (d_rows, d_weight) = primals, tangents
-    terms = [] if isinstance(d_rows, SymbolicZero) else [d_rows @ weight]
-    if not isinstance(d_weight, SymbolicZero):
-        # Reverse mode transposes this again, which gives `weight_gradient` as it is written.
-        slopes = jax.typeof(rows @ weight)
-        terms += jax.linear_transpose(partial(weight_gradient, rows), slopes)(d_weight)
-    return rows @ weight, sum(terms[1:], terms[0])
+    y = rows @ weight
+    if isinstance(d_weight, SymbolicZero):
+        return y, d_rows @ weight
+    if isinstance(d_rows, SymbolicZero):
+        return y, linear_map(jnp.matmul, _pull_weight, rows, d_weight, like=y)
+    return y, linear_map(_push, _pull, primals, tangents, like=y)
+
+
+def _push(primals: Any, tangents: Any) -> jax.Array:
+    return tangents[0] @ primals[1] + primals[0] @ tangents[1]
+
+
+def _pull(primals: Any, slopes: jax.Array) -> tuple[jax.Array, jax.Array]:
+    rows, weight = primals
+    d_rows = slopes @ weight.T
+    return d_rows, weight_gradient(stored(rows, after=d_rows), slopes)
+
+
+def _pull_weight(rows: jax.Array, slopes: jax.Array) -> jax.Array:
+    return weight_gradient(stored(rows, after=slopes), slopes)
