@@ -90,8 +90,8 @@ def _push(kind: str, reverse: bool, record: _Record, tangents: Any) -> Any:
 
 def _pull(kind: str, reverse: bool, record: _Record, cotangents: Any) -> Any:
     """The transpose of `_push`."""
-    d_y, d_last = cotangents
-    dtype, transposed = record.weight.dtype, stored(stored(record.weight).T)
+    d_y, d_last = stored(cotangents[0]), cotangents[1]
+    dtype, transposed = record.weight.dtype, stored(stored(record.weight, after=d_y).T)
 
     def step(d_state: State, gates: jax.Array, inputs: Any) -> Any:
         state, side, active, d_y = inputs
