@@ -149,6 +149,11 @@ def _patch_input_gradient(
 
 
 def _patch_weight_gradient(x: jax.Array, y: jax.Array, window: Window) -> jax.Array:
+    count = math.prod(window.size)
+    if count > 1 and math.prod(y.shape[:-1]) * count * x.shape[-1] > _CACHED_PATCHES:
+        # Make the patches again. XLA would keep the forward pass's, which are `count` times the size of `x`.
+        y = stored(y)
+        x = stored(x, after=y)
     return (_patches(x, window).T @ one_batch_axis(y, 1)).reshape(*window.size, x.shape[-1], y.shape[-1])
 
 

@@ -1,5 +1,8 @@
 """Tuned matrix products and recurrences equal their plain forms, with every derivative and when sharded."""
 
+import functools
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -16,8 +19,8 @@ from tests.kernels.forms import CHECKS, assert_close, assert_forms_agree, first_
 from tests.sequences.support import scratch_bytes
 
 GATES = {"lstm": 4, "gru": 3, "tanh": 1, "relu": 1}
-# Large enough for the tuned product: the first transposes its input, the second its output.
-LINEARS = {"widening": (128, 128, 256), "narrowing": (512, 512, 16)}
+# Large enough for the tuned product, on each of two devices too. It transposes its input, its output and neither.
+LINEARS = {"widening": (256, 128, 256), "narrowing": (1024, 512, 16), "few rows": (16, 512, 1024)}
 
 
 def linear_case(rows, inputs, outputs):
@@ -86,6 +89,18 @@ def test_sharded_on_the_batch(name, axis_type):
         fn = jax.shard_map(fn, mesh=mesh, in_specs=specs, out_specs=P("data"))
     with jax.set_mesh(mesh):
         assert_close(jax.jit(lambda args: first_order(fn, args))(jax.device_put(args, specs)), want)
+
+
+def test_a_step_updates_a_dense_weight_without_copying_it():
+    def step(weights, x):
+        def loss(weights):
+            return functools.reduce(lambda x, weight: jnp.tanh(linear(x, weight)), weights, x).sum()
+
+        return jax.tree.map(lambda weight, slope: weight - slope, weights, jax.grad(loss)(weights))
+
+    x, *weights = normal((16, 512), *[(512, 512)] * 4)
+    text = jax.jit(step, donate_argnums=0).lower(weights, x).compile().as_text()
+    assert not re.search(r"f32\[512,512\]\S* copy\(", text)
 
 
 def test_a_recurrence_holds_its_gates_once():

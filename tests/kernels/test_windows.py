@@ -1,5 +1,6 @@
 """Tuned convolutions and pools equal their plain forms, with every derivative and under vmap."""
 
+import functools
 import itertools
 import math
 
@@ -26,6 +27,7 @@ from tests.kernels.forms import (
     reverse_twice,
     second_order,
 )
+from tests.sequences.support import scratch_bytes
 
 
 @st.composite
@@ -96,6 +98,7 @@ def same(*size, stride=1):
 # One for each family of forms: (input shape, weight shape, window, groups).
 CONVS = {
     "patches": ((4, 3, 3, 2), (2, 2, 2, 4), same(2, 2), 1),
+    "patches made twice": ((4, 9000, 8), (4, 8, 2), same(4), 1),
     "dense": ((4, 5, 6, 10), (2, 2, 10, 4), same(2, 2), 1),
     "depthwise": ((4, 6, 4), (3, 1, 4), same(3, stride=2), 4),
     "grouped": ((4, 6, 4), (3, 2, 4), same(3), 2),
@@ -135,7 +138,7 @@ def test_conv_gradients_per_example_and_through_an_ensemble(name):
     assert_forms_agree(check, *conv_case(CONVS[name]))
 
 
-@pytest.mark.parametrize("name", ["dense", "grouped"])
+@pytest.mark.parametrize("name", ["dense", "grouped", "patches made twice"])
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
 def test_conv_sharded_on_batch_and_features_inside_a_loop(name, axis_type):
     fn, (x, w) = conv_case(CONVS[name])
@@ -145,6 +148,16 @@ def test_conv_sharded_on_batch_and_features_inside_a_loop(name, axis_type):
         x, w = jax.device_put((x[None], w), (P(None, "data"), P(*[None] * (w.ndim - 1), "model")))
         got = jax.jit(lambda x, w: jax.lax.map(lambda x: first_order(fn, (x, w)), x))(x, w)
     assert_close(jax.tree.map(lambda a: a[0], jax.device_get(got)), want)
+
+
+def test_large_patches_are_not_kept_for_the_backward_pass():
+    fn, (x, w) = conv_case(((4, 9000, 8), (4, 8, 8), same(4), 1))
+
+    def loss(weights, x):
+        return functools.reduce(lambda x, w: jnp.tanh(fn(x, w)), weights, x).sum()
+
+    depth, patches = 8, 4 * x.nbytes
+    assert scratch_bytes(jax.grad(loss), [w] * depth, x) < depth * patches
 
 
 def test_the_plain_form_is_made_of_ordinary_primitives():
