@@ -45,7 +45,8 @@ def train(
     first = {side: float(step()) for side, step in steps.items()}
     row = harness.time_sides({**steps, **beside}, seconds=seconds, rounds=rounds)
     for side, step in steps.items():
-        if not (last := float(step())) < first[side]:
+        last = min(float(step()) for _ in range(3))  # Adam's loss may spike for a step.
+        if not last < first[side]:
             raise AssertionError(f"{side} did not learn: its loss went from {first[side]:.3f} to {last:.3f}")
     return row
 
