@@ -36,17 +36,14 @@ def _empty(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
 class Chunk:
     """Room for `capacity` batches of one kind, of which `count` are filled.
 
-    Each leaf has a column. Host arrays are copied into one array, so a loader may reuse its memory. A lone
-    batch, what lies on a device already, and Python numbers, whose types are weak, stay a list.
+    Each leaf has a column. Host arrays are copied into one array, since JAX reads them later and a loader may reuse
+    its memory. What lies on a device already, and Python numbers, whose types are weak, stay a list.
     """
 
     def __init__(self, leaves: list[Any], kind: Kind, capacity: int, is_small: bool) -> None:
         self.kind, self.capacity, self.is_small, self.count = kind, capacity, is_small, 0
         self.columns: list[Any] = [
-            _empty((capacity, *x.shape), x.dtype)
-            if capacity > 1 and type(x) is np.ndarray
-            else [x] * capacity
-            for x in leaves
+            _empty((capacity, *x.shape), x.dtype) if type(x) is np.ndarray else [x] * capacity for x in leaves
         ]
 
     def add(self, leaves: list[Any]) -> None:

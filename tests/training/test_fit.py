@@ -11,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import nnlib as nn
+from nnlib.io.dtypes import aligned_bytes
 from nnlib.training import program, runner
 from nnlib.training.chunks import Chunk
 
@@ -112,12 +113,16 @@ def test_it_takes_a_pytorch_loader(opt):
     )
 
 
-def test_a_loader_may_reuse_its_memory(opt):
-    def loader(x=BATCHES[0][0].copy(), y=BATCHES[0][1].copy()):  # noqa: B008
-        for x[:], y[:] in cycle(40):
+def test_a_loader_may_reuse_its_memory(opt, either_path):
+    def loader(batches):
+        x, y = (aligned_bytes(a.nbytes).view(a.dtype).reshape(a.shape) for a in BATCHES[0])
+        for x[:], y[:] in batches:
             yield x, y
 
-    assert_same(fit(opt, loss_fn, loader()), plain(opt, cycle(40)))
+    assert_same(fit(opt, loss_fn, loader(cycle(40))), plain(opt, cycle(40)))
+    with pytest.raises(FloatingPointError) as caught:
+        fit(opt, loss_fn, loader([BATCHES[0], (BATCHES[1][0], np.nan), *BATCHES]))
+    assert np.isnan(caught.value.batch[1]).all()
 
 
 def test_it_draws_no_batch_too_many_and_says_when_they_run_out(opt):
