@@ -118,7 +118,10 @@ def as_array(x: Any) -> Any:
             raise OverflowError(
                 f"An integer array of shape {x.shape} does not fit {narrow.dtype}. Enable jax_enable_x64."
             )
-    x = x if isinstance(x, jax.Array) else jnp.array(x)
+    if isinstance(x, np.ndarray):
+        x = jnp.asarray(x.copy())  # Even `jnp.array` reads it only later, when its owner may have changed it.
+    elif not isinstance(x, jax.Array):
+        x = jnp.array(x)
     return x.astype(x.dtype) if getattr(x, "weak_type", False) else x
 
 

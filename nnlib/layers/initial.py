@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from nnlib.core import KeyLike, Keys, Module, Param, label
+from nnlib.core.kinds import as_array
 from nnlib.kernels.random import random_normal, random_uniform
 from nnlib.layers.checks import check_floating
 
@@ -38,7 +39,7 @@ def parameter(
             f"{label(layer)}: the initialiser returned shape {getattr(value, 'shape', None)} for {shape}. "
             "Pass a function (key, shape, dtype), such as jax.nn.initializers.lecun_normal()."
         )
-    return Param(jnp.asarray(value, dtype))
+    return Param(jnp.asarray(as_array(value), dtype))
 
 
 def constant(layer: Module, value: float, shape: tuple[int, ...], param_dtype: DTypeLike) -> jax.Array:
