@@ -10,7 +10,7 @@ import numpy as np
 from nnlib.core.compare import nearest, show_array, show_paths
 from nnlib.core.filters import Filter, select, select_modules
 from nnlib.core.graph import Entry, arrays, walk
-from nnlib.core.kinds import ARRAY_TYPES, as_array
+from nnlib.core.kinds import ARRAY_TYPES, from_host
 from nnlib.core.layout import Node, Slot, dotted, is_node
 
 T = TypeVar("T")
@@ -75,10 +75,6 @@ def _union(states: tuple[Mapping[str, Any], ...]) -> dict[str, Any]:
     return union
 
 
-def _leaf(x: Any) -> Any:
-    return as_array(x) if isinstance(x, np.ndarray | np.generic) else x
-
-
 def merge(graphdef: GraphDef, *states: Mapping[str, Any]) -> Any:
     """The inverse of `nn.split`. The dicts must hold each path once; shapes may have changed.
 
@@ -102,7 +98,7 @@ def merge(graphdef: GraphDef, *states: Mapping[str, Any]) -> Any:
         raise ValueError(
             "The dicts do not fit the graphdef. Pass all that nn.split returned with it." + "".join(found)
         )
-    return graphdef.treedef.unflatten([_leaf(given[path]) for path in graphdef.paths])
+    return graphdef.treedef.unflatten([from_host(given[path]) for path in graphdef.paths])
 
 
 def state(tree: Any, where: Filter = ...) -> State:

@@ -125,5 +125,10 @@ def as_array(x: Any) -> Any:
     return x.astype(x.dtype) if getattr(x, "weak_type", False) else x
 
 
+def from_host(x: Any) -> Any:
+    """A NumPy array or scalar as a JAX array of its own, and anything else as it is."""
+    return as_array(x) if isinstance(x, np.ndarray | np.generic) else x
+
+
 def copy_array(x: Any) -> Any:
     return x.update() if isinstance(x, jax.ShapeDtypeStruct) else x.copy()

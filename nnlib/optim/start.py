@@ -6,11 +6,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 
 from nnlib.core import split
-from nnlib.core.kinds import as_array
+from nnlib.core.kinds import from_host
 from nnlib.core.sharding import constrain, is_known, sharding_of
 from nnlib.optim.evaluation import Evaluation
 from nnlib.optim.masters import cast, full_precision
@@ -26,7 +25,7 @@ def start(
 ) -> tuple[Plan, tuple[Any, ...]]:
     """The plan and the first buffers of an Optimizer. `trained` are the entries of the trainable parameters."""
     graphdef, arrays = split(model)
-    arrays = {path: as_array(x) if isinstance(x, np.ndarray) else x for path, x in arrays.items()}
+    arrays = {path: from_host(x) for path, x in arrays.items()}
     given = {f"model.{path}": x for path, x in arrays.items()} | extras
     specs = {name: Spec(x.shape, jax.typeof(x).dtype, sharding_of(x)) for name, x in given.items()}
     dtypes = {path: specs[f"model.{path}"].dtype for path in arrays}
