@@ -61,16 +61,13 @@ def _equations(jaxpr: Any) -> Iterator[Any]:
 def _plan(equations: list[Any], opt: Optimizer[Any], leaves: list[Any]) -> tuple[int, bool]:
     """A chunk's capacity, and whether its step is small. Neither depends on timing, so runs repeat exactly."""
     is_cpu = jax.default_backend() == "cpu"
-    largest = max((getattr(v.aval, "size", 0) for eqn in equations for v in eqn.outvars), default=0)
-    is_small = is_cpu and largest <= _SMALL
+    is_small = is_cpu and all(getattr(v.aval, "size", 0) <= _SMALL for eqn in equations for v in eqn.outvars)
     if jax.process_count() > 1:  # they could not agree on how full each dispatch is
         return 1, is_small
     if is_cpu and any(eqn.primitive.name == "conv_general_dilated" for eqn in equations):
         return 1, is_small  # inside a loop, XLA runs the gradient of a plain convolution ten times slower
     if is_cpu and sum(x.nbytes for x in jax.tree.leaves(opt)) > _MOST_STATE:
         return 1, is_small
-    if is_cpu and _SMALL < largest < 2 * sum(map(np.size, leaves)):
-        return 1, is_small  # so light a step on so large a batch would spend more on gathering than it saves
     # What is on a device already is copied whether or not the chunk is full, so it counts for more.
     size = sum(getattr(x, "nbytes", 0) * (4 if isinstance(x, jax.Array) else 1) for x in leaves)
     return min(_MOST_STEPS, max(1, _MOST_BYTES // max(1, size))), is_small
